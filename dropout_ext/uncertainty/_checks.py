@@ -1,0 +1,63 @@
+"""Argument checks that the methods and the metrics share."""
+
+import math
+
+import torch
+from torch import Tensor
+
+
+def check_positive(**values: float) -> None:
+    for name, value in values.items():
+        if not 0 < value < math.inf:
+            raise ValueError(f"{name} must be positive and finite, got {value}")
+
+
+def check_non_negative(**values: float) -> None:
+    for name, value in values.items():
+        if not 0 <= value < math.inf:
+            raise ValueError(f"{name} must be finite and not negative, got {value}")
+
+
+def check_probability(**values: float) -> None:
+    for name, value in values.items():
+        if not 0 <= value <= 1:
+            raise ValueError(f"{name} must be between 0 and 1, got {value}")
+
+
+def check_batch(name: str, scores: Tensor, target: Tensor) -> None:
+    """Check one row of class scores for each label, without reading any value."""
+    if scores.dim() != 2 or scores.numel() == 0:
+        raise ValueError(
+            f"{name} must be a non-empty (batch, classes) tensor, got shape {tuple(scores.shape)}"
+        )
+    if target.shape != scores.shape[:1]:
+        raise ValueError(f"target has shape {tuple(target.shape)} but {name} has {tuple(scores.shape)}")
+    if target.dtype != torch.int64:
+        raise TypeError(f"target must hold class indices as torch.int64, got {target.dtype}")
+
+
+def as_scores(name: str, scores: Tensor) -> Tensor:
+    """Check one finite score an example, and return them on the CPU in float64."""
+    if scores.dim() != 1 or scores.numel() == 0:
+        raise ValueError(f"{name} must hold one score an example, got shape {tuple(scores.shape)}")
+    scores = scores.detach().cpu().double()
+    if bad := int((~scores.isfinite()).sum()):
+        raise ValueError(f"{name} has {bad} NaN or infinite scores among {len(scores)}")
+    return scores
+
+
+def as_predictions(probabilities: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+    """Check class probabilities and their labels, and return them on the CPU, the former in float64."""
+    check_batch("probabilities", probabilities, target)
+    probabilities, target = probabilities.detach().cpu().double(), target.cpu()
+    lowest, largest_sum = float(probabilities.min()), float(probabilities.sum(1).max())
+    # The slack covers a softmax rounded to bfloat16.
+    if not (lowest >= 0 and largest_sum <= 1.01):
+        raise ValueError(
+            f"probabilities must not be negative and each row must sum to at most 1, but the lowest is "
+            f"{lowest:.4g} and the largest sum {largest_sum:.4g}; apply softmax to logits first"
+        )
+    first, last, classes = int(target.min()), int(target.max()), probabilities.shape[1]
+    if first < 0 or last >= classes:
+        raise ValueError(f"target runs from {first} to {last} but there are {classes} classes")
+    return probabilities.clamp(max=1), target

@@ -1,0 +1,116 @@
+"""Learned confidence (DeVries and Taylor, 2018): the head, its loss and input pre-processing."""
+
+from collections.abc import Callable
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ._checks import check_batch, check_non_negative, check_positive, check_probability
+from ._logits import pick, widen
+
+# A budget that cannot be met would otherwise take the penalty to 0 or inf, and it would never return.
+_PENALTY_RANGE = (1e-12, 1e12)
+
+
+class ConfidenceHead(nn.Module):
+    """Replaces a classifier's last linear layer, and returns ``(logits, confidence_logit)``.
+
+    Features of shape (batch, in_features) give shapes (batch, classes) and (batch,).
+    The confidence is ``confidence_logit.sigmoid()``.
+    """
+
+    def __init__(self, in_features: int, classes: int) -> None:
+        super().__init__()
+        check_positive(in_features=in_features, classes=classes)
+        self.classifier = nn.Linear(in_features, classes)
+        self.confidence = nn.Linear(in_features, 1)
+
+    def forward(self, features: Tensor) -> tuple[Tensor, Tensor]:
+        return self.classifier(features), self.confidence(features).squeeze(-1)
+
+
+class ConfidenceLoss(nn.Module):
+    """Cross-entropy in which the model may buy hints by lowering its confidence c.
+
+    A hinted example is scored on ``c * softmax(logits) + (1 - c) * onehot(target)``, and every example pays
+    ``penalty * -log(c)``. Each call in training mode moves the ``penalty`` buffer by 1%, so that the mean of
+    ``-log(c)`` settles at ``budget``. In eval mode the penalty stays and the hints are averaged, not drawn.
+
+    Once ``torch.distributed`` is initialised, every rank of ``process_group`` (by default, all of them) must
+    make each training call: the mean is taken over all their examples, which keeps their penalties equal.
+    """
+
+    penalty: Tensor
+
+    def __init__(
+        self,
+        budget: float = 0.3,
+        penalty: float = 0.1,
+        hint_probability: float = 0.5,
+        *,
+        process_group: "dist.ProcessGroup | None" = None,
+    ) -> None:
+        super().__init__()
+        check_positive(budget=budget, penalty=penalty)
+        check_probability(hint_probability=hint_probability)
+        self.budget = budget
+        self.hint_probability = hint_probability
+        self.process_group = process_group
+        self.register_buffer("penalty", torch.tensor(float(penalty)))
+
+    def forward(self, logits: Tensor, confidence_logit: Tensor, target: Tensor) -> Tensor:
+        check_batch("logits", logits, target)
+        if confidence_logit.shape not in (target.shape, (*target.shape, 1)):
+            raise ValueError(
+                f"confidence_logit has shape {tuple(confidence_logit.shape)} but logits has "
+                f"{tuple(logits.shape)}; expected one value an example"
+            )
+        z = widen(confidence_logit).flatten()
+        log_confidence = F.logsigmoid(z)
+        unaided = pick(widen(logits).log_softmax(1), target)
+        hinted = torch.logaddexp(log_confidence + unaided, F.logsigmoid(-z))
+        if self.training:
+            likelihood = torch.where(torch.rand_like(z) < self.hint_probability, hinted, unaided)
+        else:
+            likelihood = torch.lerp(unaided, hinted, self.hint_probability)
+        # Backward needs the penalty as it is before this call moves it.
+        loss = -likelihood.mean() - self.penalty.clone() * log_confidence.mean()
+        if self.training:
+            self._move_penalty(-log_confidence.detach())
+        return loss
+
+    def _move_penalty(self, cost: Tensor) -> None:
+        # A sum, unlike a mean, weighs ranks with batches of different sizes correctly.
+        overspend = (cost - self.budget).sum()
+        if dist.is_available() and dist.is_initialized():
+            dist.all_reduce(overspend, group=self.process_group)
+        self.penalty.div_(torch.where(overspend < 0, 1.01, 0.99)).clamp_(*_PENALTY_RANGE)
+
+    def extra_repr(self) -> str:
+        return f"budget={self.budget}, hint_probability={self.hint_probability}"
+
+
+def preprocess_input(
+    model: Callable[[Tensor], tuple[Tensor, Tensor]], x: Tensor, epsilon: float = 0.001
+) -> Tensor:
+    """Move each element of x by ``epsilon`` in the direction that raises the model's confidence.
+
+    Familiar inputs tend to gain more than outliers. ``model`` returns ``(logits, confidence_logit)`` and
+    should be in eval mode. Its gradients are left alone, and the call works under ``no_grad`` and
+    ``inference_mode``.
+    """
+    check_non_negative(epsilon=epsilon)
+    if not x.is_floating_point():
+        raise TypeError(f"x must be floating point to have a gradient, got {x.dtype}")
+    with torch.inference_mode(False), torch.enable_grad():
+        leaf = x.detach().clone().requires_grad_()
+        output = model(leaf)
+        if isinstance(output, Tensor):
+            raise TypeError(
+                f"model must return (logits, confidence_logit), got one tensor of shape {tuple(output.shape)}"
+            )
+        # The logit's gradient has the signs of log(c)'s, and does not vanish where c rounds to 1.
+        (gradient,) = torch.autograd.grad(output[1].sum(), leaf)
+    return x.detach() + epsilon * gradient.sign()
