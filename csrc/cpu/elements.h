@@ -1,0 +1,101 @@
+// Each element type's vector, how it is loaded and stored, and its maths (the `M` of the shared headers).
+#pragma once
+
+#include "simd.h"
+
+namespace dx::DX_ISA {
+
+struct FloatMath {
+  using Scalar = float;
+  using Float = F32;
+  using Bits = U32;
+  static constexpr int kWidth = kLanes;
+
+  static DX_INLINE F32 from_floats(const float* values) { return load_as<F32>(values); }
+  static DX_INLINE F32 to_float(U32 below_2_31) { return __builtin_convertvector(I32(below_2_31), F32); }
+  static DX_INLINE F32 sqrt(F32 x) { return DX_ISA::sqrt(x); }
+  static DX_INLINE F32 reciprocal(F32 x) { return 1.0f / x; }
+
+  // Good to 2e-7. Exactly 0 below -87.7 and infinite above 88.4, so that a saturated sigmoid is exact.
+  static DX_INLINE F32 exp(F32 x) {
+    const F32 lowest = F32{} - 88.0f, highest = F32{} + 89.0f;
+    x = lowest > x ? lowest : x;
+    x = highest < x ? highest : x;
+    constexpr float kRound = 0x1.8p23f + 127;  // leaves the biased exponent in the low bits
+    const F32 rounded = x * 1.44269504f + kRound, n = rounded - kRound;
+    const F32 r = x - n * 0.693359375f + n * 2.12194440e-4f;
+    return horner(r, 0.00837938345f, 0.0418994479f, 0.166663591f, 0.499991346f, 1.0f, 1.0f) * F32(U32(rounded) << 23);
+  }
+
+  // The angle is turn / 2^32 of a circle. Half a turn is split off, since it only flips both signs.
+  static DX_INLINE void cos_sin_of_turn(U32 turn, F32& cos, F32& sin) {
+    const U32 flip = (turn + 0x40000000u) & 0x80000000u;
+    const F32 t = __builtin_convertvector(I32(turn ^ flip), F32) * 0x1p-32f, square = t * t;
+    // Minimax fits for |t| <= 1/4, good to 5e-8.
+    cos = F32(U32(horner(square, 56.2423804f, -85.2403305f, 64.9345906f, -19.7391714f, 0.999999953f)) ^ flip);
+    sin = F32(U32(t * horner(square, 39.7109181f, -76.5749923f, 81.6022312f, -41.3416775f, 6.28318527f)) ^ flip);
+  }
+};
+
+struct DoubleMath {
+  using Scalar = double;
+  using Float = F64;
+  static constexpr int kWidth = kLanes / 2;
+
+  static DX_INLINE F64 from_floats(const float* values) {
+    F64 wide{};
+    DX_UNROLL
+    for (int lane = 0; lane < kWidth; ++lane) wide[lane] = values[lane];
+    return wide;
+  }
+  static DX_INLINE F64 reciprocal(F64 x) { return 1.0 / x; }
+  static DX_INLINE F64 exp(F64 x) {
+    for (int lane = 0; lane < kWidth; ++lane) x[lane] = __builtin_exp(x[lane]);
+    return x;
+  }
+  static DX_INLINE F64 erfc(F64 x) {
+    for (int lane = 0; lane < kWidth; ++lane) x[lane] = __builtin_erfc(x[lane]);
+    return x;
+  }
+};
+
+struct Half {
+  uint16_t bits;
+};
+
+struct BFloat16 {
+  uint16_t bits;
+};
+
+template <class T>
+using MathFor = std::conditional_t<std::is_same_v<T, double>, DoubleMath, FloatMath>;
+
+DX_INLINE F32 load(const float* from) { return load_as<F32>(from); }
+DX_INLINE F64 load(const double* from) { return load_as<F64>(from); }
+DX_INLINE F32 load(const Half* from) { return from_half(load_as<U16>(from)); }
+DX_INLINE F32 load(const BFloat16* from) { return F32(widen(load_as<U16>(from)) << 16); }
+
+DX_INLINE void store(float* to, F32 v) { store_as(to, v); }
+DX_INLINE void store(double* to, F64 v) { store_as(to, v); }
+DX_INLINE void store(Half* to, F32 v) { store_as(to, to_half(v)); }
+
+// Rounds to nearest even. A NaN here came from a bfloat16 or from the hardware, so its low half is zero and
+// the addition cannot carry out of it.
+DX_INLINE void store(BFloat16* to, F32 v) { store_as(to, narrow((U32(v) + 0x7FFFu + (U32(v) >> 16 & 1u)) >> 16)); }
+
+// The first `count` elements of a vector, touching no byte beyond them.
+template <class T>
+DX_INLINE auto load_part(const T* from, int64_t count) {
+  T padded[MathFor<T>::kWidth] = {};
+  __builtin_memcpy(padded, from, count * sizeof(T));
+  return load(padded);
+}
+
+template <class T, class V>
+DX_INLINE void store_part(T* to, V v, int64_t count) {
+  T padded[MathFor<T>::kWidth];
+  store(padded, v);
+  __builtin_memcpy(to, padded, count * sizeof(T));
+}
+
+}  // namespace dx::DX_ISA

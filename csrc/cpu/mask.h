@@ -1,0 +1,105 @@
+// The noise value of each element of a sample, a tile at a time, for full and broadcast masks.
+#pragma once
+
+#include "../noise_call.h"
+#include "stream.h"
+
+namespace dx::DX_ISA {
+
+// Elements in a tile: few enough that memory traffic for one overlaps the arithmetic of the next.
+constexpr int64_t kTile = 512;
+static_assert(kTile % kNoiseAlignment == 0);
+
+// Memory that the caller will need after a fill, fetched while Philox keeps the arithmetic units busy.
+struct Prefetch {
+  const char* streams[3];
+  int element_size;
+
+  DX_INLINE void operator()(int64_t first, int count) const {
+    for (int64_t byte = first * element_size; byte < (first + count) * element_size; byte += 64) {
+      DX_UNROLL
+      for (const char* stream : streams) __builtin_prefetch(reinterpret_cast<const char*>(uintptr_t(stream) + byte));
+    }
+  }
+};
+
+// Out of line, so that one copy serves every element type.
+__attribute__((noinline)) inline void fill(const NoiseCall& call, Key key, int64_t first, int64_t count, float* z,
+                                           const Prefetch prefetch) {
+  with_distribution(call.distribution, [&](auto distribution) __attribute__((always_inline)) {
+    fill_noise<distribution.value>(key, call.threshold, first, count, z, prefetch);
+  });
+}
+
+// Walks elements [begin, end) of a sample whose mask is broadcast. Each noise value is drawn once and kept
+// in a window for as long as it repeats.
+class BroadcastMask {
+ public:
+  BroadcastMask(const NoiseCall& call, Key key, int64_t begin, int64_t end)
+      : call_(call), key_(key), repeat_(call.geometry.repeat), inner_(call.geometry.inner) {
+    row_ = begin / (repeat_ * inner_) * inner_;
+    repeats_done_ = begin / inner_ % repeat_;
+    column_ = begin % inner_;
+    last_ = ceil_div(end, repeat_ * inner_) * inner_;
+  }
+
+  // The next `count` values. Up to 4 * kLanes more floats may be written after them.
+  __attribute__((noinline)) void next(float* z, int64_t count) {
+    if (inner_ == 1) next_runs(z, z + count);
+    else next_rows(z, z + count);
+  }
+
+ private:
+  static constexpr int64_t kWindow = 4096 + kNoiseAlignment;
+
+  DX_INLINE const float* values(int64_t first, int64_t count) {
+    if (__builtin_expect(first < window_begin_ || first + count > window_end_, 0)) {
+      window_begin_ = first / kNoiseAlignment * kNoiseAlignment;
+      window_end_ = lesser(window_begin_ + kWindow, last_);
+      fill(call_, key_, window_begin_, window_end_ - window_begin_, window_, {});
+    }
+    return window_ + (first - window_begin_);
+  }
+
+  // NCHW: one value for a run of elements.
+  DX_INLINE void next_runs(float* z, const float* end) {
+    const int64_t repeat = repeat_, count = end - z, rows = ceil_div(repeats_done_ + count, repeat);
+    const float* value = values(row_, rows);
+    for (int64_t run = repeat - repeats_done_; z < end; z += run, run = repeat) {
+      run = lesser(run, end - z);
+      const F32 same = *value++ - F32{};
+      for (int64_t i = 0; i < run; i += 4 * kLanes) {
+        DX_UNROLL
+        for (int j = 0; j < 4; ++j) store(z + i + j * kLanes, same);
+      }
+    }
+    row_ += (repeats_done_ + count) / repeat;
+    repeats_done_ = (repeats_done_ + count) % repeat;
+  }
+
+  // channels_last: a row of values, again and again.
+  DX_INLINE void next_rows(float* z, const float* end) {
+    for (int64_t run; z < end; z += run) {
+      run = lesser(inner_ - column_, end - z);
+      const float* row = values(row_ + column_, run);
+      for (int64_t i = 0; i < run; i += 2 * kLanes) {
+        store(z + i, load(row + i));
+        store(z + i + kLanes, load(row + i + kLanes));
+      }
+      if ((column_ += run) < inner_) continue;
+      column_ = 0;
+      if (++repeats_done_ < repeat_) continue;
+      repeats_done_ = 0;
+      row_ += inner_;
+    }
+  }
+
+  const NoiseCall& call_;
+  const Key key_;
+  const int64_t repeat_, inner_;
+  int64_t row_, repeats_done_, column_;  // row_ is the index of the current row's first noise value
+  int64_t last_, window_begin_ = 0, window_end_ = 0;
+  alignas(64) float window_[kWindow + 2 * kLanes];
+};
+
+}  // namespace dx::DX_ISA

@@ -1,0 +1,94 @@
+// dropout_ext._cpu: chooses an instruction set at run time and exposes its kernels.
+#include <pybind11/stl.h>
+#include <sys/mman.h>
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "../binding.h"
+#include "kernels.h"
+
+namespace py = pybind11;
+
+namespace dx {
+
+namespace baseline { extern const CpuKernels kernels; }
+namespace avx2 { extern const CpuKernels kernels; }
+namespace avx512 { extern const CpuKernels kernels; }
+namespace neon { extern const CpuKernels kernels; }
+
+namespace {
+
+using InstructionSet = std::pair<std::string, const CpuKernels*>;
+
+// Those that this processor runs, slowest first.
+std::vector<InstructionSet> supported() {
+  std::vector<InstructionSet> sets = {{"baseline", &baseline::kernels}};
+#if defined(__x86_64__)
+  __builtin_cpu_init();
+  // Every processor with AVX2 and FMA also has F16C.
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) sets.emplace_back("avx2", &avx2::kernels);
+  if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
+    sets.emplace_back("avx512", &avx512::kernels);
+  }
+#elif defined(__aarch64__)
+  sets.emplace_back("neon", &neon::kernels);
+#endif
+  return sets;
+}
+
+const std::vector<InstructionSet> kSupported = supported();
+const InstructionSet* active = &kSupported.back();
+
+void select_instruction_set(const std::string& name) {
+  for (const InstructionSet& set : kSupported) {
+    if (set.first == name) {
+      active = &set;
+      return;
+    }
+  }
+  throw std::invalid_argument("this processor cannot run the instruction set '" + name + "'");
+}
+
+// Faulting in a large fresh output 4 KiB at a time takes longer than the kernel does.
+void advise_huge_pages([[maybe_unused]] void* start, [[maybe_unused]] int64_t bytes) {
+#ifdef MADV_HUGEPAGE
+  constexpr uintptr_t kHugePage = 2 << 20;
+  if (bytes < int64_t(2 * kHugePage)) return;
+  const uintptr_t first = (uintptr_t(start) + kHugePage - 1) & ~(kHugePage - 1);
+  const uintptr_t end = (uintptr_t(start) + bytes) & ~(kHugePage - 1);
+  madvise(reinterpret_cast<void*>(first), end - first, MADV_HUGEPAGE);
+#endif
+}
+
+// Shorter kernels keep the GIL: taking it back can mean waiting out another thread's whole time slice.
+constexpr int64_t kElementsWorthTheGil = 1 << 15;
+
+void noise(const NoiseCallTuple& packed, int threads) {
+  const NoiseCall call = unpack(packed);
+  const CpuKernels& kernels = *active->second;
+  const int64_t elements = call.geometry.samples * call.geometry.size;
+  std::optional<py::gil_scoped_release> released;
+  if (elements >= kElementsWorthTheGil) released.emplace();
+  if (call.out != call.x) {
+    with_dtype<uint16_t, uint16_t>(call.dtype,
+                                   [&](auto element) { advise_huge_pages(call.out, elements * sizeof element); });
+  }
+  kernels.noise(call, threads);
+}
+
+}  // namespace
+}  // namespace dx
+
+PYBIND11_MODULE(_cpu, m) {
+  m.def("noise", dx::noise);
+  m.def("instruction_set", [] { return dx::active->first; });
+  m.def("select_instruction_set", dx::select_instruction_set);
+  m.def("supported_instruction_sets", [] {
+    std::vector<std::string> names;
+    for (const auto& set : dx::kSupported) names.push_back(set.first);
+    return names;
+  });
+}

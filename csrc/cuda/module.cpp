@@ -1,0 +1,10 @@
+// dropout_ext._cuda. A launch only queues work, so the GIL is kept.
+#include "../binding.h"
+#include "kernels.h"
+
+PYBIND11_MODULE(_cuda, m) {
+  m.def("noise", [](const dx::NoiseCallTuple& call, std::pair<int, uintptr_t> queue) {
+    dx::cuda::noise(dx::unpack(call), {queue.first, queue.second});
+  });
+  m.def("check_device", dx::cuda::check_device);
+}
