@@ -36,9 +36,7 @@ def plain_loss(replay: Tensor) -> Criterion:
     return loss
 
 
-def training_step(
-    width: int, criterion: Criterion, device: str, own_head: bool = False
-) -> Callable[[], None]:
+def training_step(width: int, criterion: Criterion, device: str, own_head: bool = False) -> Callable[[], None]:
     torch.manual_seed(0)
     backbone = nn.Sequential(nn.Linear(784, 256), nn.ReLU(), nn.Linear(256, width)).to(device)
     built_in = OpenWorldHead(width, CLASSES, width).to(device)

@@ -27,9 +27,7 @@ def check_probability(**values: float) -> None:
 def check_batch(name: str, scores: Tensor, target: Tensor) -> None:
     """Check one row of class scores for each label, without reading any value."""
     if scores.dim() != 2 or scores.numel() == 0:
-        raise ValueError(
-            f"{name} must be a non-empty (batch, classes) tensor, got shape {tuple(scores.shape)}"
-        )
+        raise ValueError(f"{name} must be a non-empty (batch, classes) tensor, got shape {tuple(scores.shape)}")
     if target.shape != scores.shape[:1]:
         raise ValueError(f"target has shape {tuple(target.shape)} but {name} has {tuple(scores.shape)}")
     if target.dtype != torch.int64:

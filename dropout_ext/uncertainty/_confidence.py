@@ -92,9 +92,7 @@ class ConfidenceLoss(nn.Module):
         return f"budget={self.budget}, hint_probability={self.hint_probability}"
 
 
-def preprocess_input(
-    model: Callable[[Tensor], tuple[Tensor, Tensor]], x: Tensor, epsilon: float = 0.001
-) -> Tensor:
+def preprocess_input(model: Callable[[Tensor], tuple[Tensor, Tensor]], x: Tensor, epsilon: float = 0.001) -> Tensor:
     """Move each element of x by ``epsilon`` in the direction that raises the model's confidence.
 
     Familiar inputs tend to gain more than outliers. ``model`` returns ``(logits, confidence_logit)`` and

@@ -83,9 +83,7 @@ class OpenWorldLoss(nn.Module):
                     f"head fails on a latent of latent_shape {tuple(self.replay.shape[1:])}: {error}"
                 ) from error
         if shape[1:] != logits.shape[1:]:
-            raise ValueError(
-                f"head gives shape {tuple(shape[1:])} a latent but logits has {tuple(logits.shape)}"
-            )
+            raise ValueError(f"head gives shape {tuple(shape[1:])} a latent but logits has {tuple(logits.shape)}")
 
     def extra_repr(self) -> str:
         return (

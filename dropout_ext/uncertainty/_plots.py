@@ -13,9 +13,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 
-def reliability_diagram(
-    probabilities: Tensor, target: Tensor, bins: int = 15, *, ax: "Axes | None" = None
-) -> "Axes":
+def reliability_diagram(probabilities: Tensor, target: Tensor, bins: int = 15, *, ax: "Axes | None" = None) -> "Axes":
     """Draw accuracy against confidence for each occupied bin, over bars of each bin's share of the examples.
 
     Points below the diagonal are overconfident. Returns the axes, on a new figure unless ``ax`` is given.

@@ -25,9 +25,7 @@ def confidence_threshold(confidence: Tensor, correct: Tensor) -> float:
     if correct.dtype != torch.bool:
         raise TypeError(f"correct must be a boolean tensor such as prediction == target, got {correct.dtype}")
     if correct.shape != confidence.shape:
-        raise ValueError(
-            f"correct has shape {tuple(correct.shape)} but confidence has {tuple(confidence.shape)}"
-        )
+        raise ValueError(f"correct has shape {tuple(correct.shape)} but confidence has {tuple(confidence.shape)}")
     correct = correct.cpu()
     if correct.all():
         raise ValueError(

@@ -115,9 +115,7 @@ def test_ranks_keep_one_penalty(tmp_path, monkeypatch):
     assert first == second == pytest.approx(0.1 / 1.01)
 
 
-@pytest.mark.parametrize(
-    "options", [{"budget": 0}, {"budget": math.nan}, {"penalty": -1}, {"hint_probability": 1.5}]
-)
+@pytest.mark.parametrize("options", [{"budget": 0}, {"budget": math.nan}, {"penalty": -1}, {"hint_probability": 1.5}])
 def test_bad_options(options):
     ((name, value),) = options.items()
     with pytest.raises(ValueError, match=f"{name} must .* got {value}"):

@@ -38,9 +38,7 @@ def test_loss_and_gradient_come_from_detached_samples():
     criterion = OpenWorldLoss(5, 0.7, samples=6, buffer_size=6, steps=4, noise=0, restart_probability=0)
     samples = sample_latents(head, criterion.replay, 4, noise=0)
     latent, target = torch.randn(8, 5), torch.arange(8) % 3
-    expected = F.cross_entropy(head(latent), target) + 0.7 * F.cross_entropy(
-        head(samples), torch.full((6,), 3)
-    )
+    expected = F.cross_entropy(head(latent), target) + 0.7 * F.cross_entropy(head(samples), torch.full((6,), 3))
     loss = criterion(head(latent), target, head)
     assert_close(loss, expected)
     assert_close(*(torch.autograd.grad(value, list(head.parameters())) for value in (loss, expected)))

@@ -12,9 +12,7 @@ def test_the_diagram_shows_the_gaps_that_the_ece_averages():
     ax = reliability_diagram(probabilities, target, ax=Figure().subplots())
     confidence, accuracy = ax.lines[-1].get_xydata().T
     shares = [bar.get_height() for bar in ax.patches]
-    assert abs(accuracy - confidence) @ shares == pytest.approx(
-        calibration_metrics(probabilities, target).ece
-    )
+    assert abs(accuracy - confidence) @ shares == pytest.approx(calibration_metrics(probabilities, target).ece)
     assert accuracy @ shares == pytest.approx(calibration_metrics(probabilities, target).accuracy)
 
 

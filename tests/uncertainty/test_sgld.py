@@ -60,9 +60,7 @@ def test_an_altered_head_is_sampled_as_it_computes(alter):
     assert_close(sample_latents(head, start, 5, noise=0), plain_chain(head, start, 5))
 
 
-@pytest.mark.parametrize(
-    ("make_head", "shape"), [(lambda: OpenWorldHead(6, 3), (6,)), (convolutional_head, (2, 3, 3))]
-)
+@pytest.mark.parametrize(("make_head", "shape"), [(lambda: OpenWorldHead(6, 3), (6,)), (convolutional_head, (2, 3, 3))])
 def test_sampling_lowers_the_uncertainty(make_head, shape):
     head, start = make_head().eval(), torch.rand(32, *shape)
     after = open_world_scores(head(sample_latents(head, start))).uncertainty

@@ -14,9 +14,7 @@ def test_recovers_the_scale_of_calibrated_logits(scale):
 
 @pytest.mark.parametrize(("label", "limit"), [(0, 0.01), (1, 100)])
 def test_all_right_or_all_wrong_stops_at_a_limit(label, limit):
-    assert fit_temperature(torch.tensor([[1.0, 0.0]]), torch.tensor([label])) == pytest.approx(
-        limit, rel=1e-5
-    )
+    assert fit_temperature(torch.tensor([[1.0, 0.0]]), torch.tensor([label])) == pytest.approx(limit, rel=1e-5)
 
 
 def test_refuses_nan():

@@ -1,0 +1,8 @@
+"""Imported only while compiling, since ``allow_in_graph`` loads Dynamo, which takes a second."""
+
+import torch
+
+from ._traced import traced_fused, traced_noise
+
+torch.compiler.allow_in_graph(traced_noise)
+torch.compiler.allow_in_graph(traced_fused)

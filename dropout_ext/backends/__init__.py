@@ -1,0 +1,17 @@
+"""The four backends behind one interface, and the choice among them."""
+
+from ._choice import NAMES, backend_for, default_name, load, use_backend, why_unavailable
+from ._interface import Backend, Fusion
+from ._reference import apply_values
+
+__all__ = [
+    "NAMES",
+    "Backend",
+    "Fusion",
+    "apply_values",
+    "backend_for",
+    "default_name",
+    "load",
+    "use_backend",
+    "why_unavailable",
+]

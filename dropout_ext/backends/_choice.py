@@ -1,0 +1,67 @@
+"""Loads backends on first use and chooses one for each device."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+
+import torch
+
+from ._interface import Backend
+from ._native import Cpu, Cuda
+from ._reference import Reference
+
+NAMES = ("cpu", "cuda", "triton", "reference")
+
+# The open `use_backend` blocks. They hold for the whole process, because backward has threads of its own.
+_forced: dict[object, str] = {}
+
+
+@cache
+def load(name: str, device: torch.device) -> Backend:
+    """The backend, or an ImportError or RuntimeError that says why it cannot serve this device."""
+    if name == "reference":
+        return Reference()
+    if name == "triton":
+        from ._triton import Triton  # imports Triton, which is slow to load and may be absent
+
+        return Triton(device)
+    if name != device.type:
+        raise RuntimeError(f"it takes {name} tensors, not {device.type} ones")
+    return Cpu() if name == "cpu" else Cuda(device)
+
+
+def why_unavailable(name: str, device: torch.device) -> str | None:
+    try:
+        load(name, device)
+    except (ImportError, RuntimeError) as error:
+        return str(error)
+    return None
+
+
+@cache
+def default_name(device: torch.device) -> str:
+    if device.type == "cpu":
+        return "cpu"
+    preferred = ("cuda", "triton") if device.type == "cuda" else ()
+    return next((name for name in preferred if why_unavailable(name, device) is None), "reference")
+
+
+def backend_for(device: torch.device) -> Backend:
+    name = list(_forced.values())[-1] if _forced else default_name(device)
+    try:
+        return load(name, device)
+    except (ImportError, RuntimeError) as error:
+        raise RuntimeError(f"the {name} backend cannot run on {device}: {error}") from error
+
+
+@contextmanager
+def use_backend(name: str) -> Iterator[None]:
+    """Within the block, every thread uses this backend, and a tensor that it cannot take is an error."""
+    if name not in NAMES:
+        raise ValueError(f"backend has to be one of {NAMES}, but got {name!r}")
+    token = object()
+    _forced[token] = name
+    try:
+        yield
+    finally:
+        del _forced[token]

@@ -1,0 +1,116 @@
+"""Noise that PyTorch has no function for. ``key`` and ``generator`` are as for `dropout`."""
+
+from collections.abc import Sequence
+
+from torch import Generator, Tensor
+
+from .._layout import checked_dims
+from .._noise import check_strength
+from .._route import apply_noise
+from ._overridable import overridable
+
+MC_KINDS = ("bernoulli", "alpha", "gaussian", "uniform", "gaussian_noise")
+
+
+def _noise(
+    input: Tensor,
+    kind: str,
+    p: float,
+    training: bool,
+    inplace: bool,
+    key: Tensor | None,
+    generator: Generator | None,
+    shared_dims: Sequence[int],
+) -> Tensor:
+    check_strength(kind, p)
+    if not training or p == 0:
+        return input
+    shared = () if shared_dims == () else checked_dims(shared_dims, input.dim())
+    return apply_noise(input, kind, p, shared, inplace, key, generator)
+
+
+@overridable
+def gaussian_dropout(
+    input: Tensor,
+    p: float = 0.5,
+    training: bool = True,
+    inplace: bool = False,
+    *,
+    key: Tensor | None = None,
+    generator: Generator | None = None,
+    shared_dims: Sequence[int] = (),
+) -> Tensor:
+    """Multiplies by normal noise with the mean (1) and variance (``p / (1 - p)``) of dropout's mask."""
+    return _noise(input, "gaussian", p, training, inplace, key, generator, shared_dims)
+
+
+@overridable
+def uniform_dropout(
+    input: Tensor,
+    p: float = 0.25,
+    training: bool = True,
+    inplace: bool = False,
+    *,
+    key: Tensor | None = None,
+    generator: Generator | None = None,
+    shared_dims: Sequence[int] = (),
+) -> Tensor:
+    """Multiplies by uniform noise with mean 1 and variance ``p / (1 - p)``. The default is U(0, 2)."""
+    return _noise(input, "uniform", p, training, inplace, key, generator, shared_dims)
+
+
+@overridable
+def gaussian_noise(
+    input: Tensor,
+    std: float = 0.1,
+    training: bool = True,
+    inplace: bool = False,
+    *,
+    key: Tensor | None = None,
+    generator: Generator | None = None,
+    shared_dims: Sequence[int] = (),
+) -> Tensor:
+    """Adds normal noise with mean 0 and standard deviation ``std``."""
+    return _noise(input, "gaussian_noise", std, training, inplace, key, generator, shared_dims)
+
+
+@overridable
+def drop_path(
+    input: Tensor,
+    p: float = 0.5,
+    training: bool = True,
+    inplace: bool = False,
+    *,
+    key: Tensor | None = None,
+    generator: Generator | None = None,
+) -> Tensor:
+    """Stochastic depth: dropout with one draw for each entry of dimension 0."""
+    return _noise(input, "bernoulli", p, training, inplace, key, generator, tuple(range(1, input.dim())))
+
+
+@overridable
+def mc_dropout(
+    x: Tensor,
+    p: float,
+    samples: int,
+    *,
+    kind: str = "bernoulli",
+    shared_dims: Sequence[int] = (),
+    key: Tensor | None = None,
+    generator: Generator | None = None,
+) -> Tensor:
+    """Independent noisy copies of ``x``, of shape ``(samples, *x.shape)``, from one launch that reads it once.
+
+    ``kind`` is ``"bernoulli"``, ``"alpha"``, ``"gaussian"``, ``"uniform"`` or ``"gaussian_noise"``, for which
+    ``p`` is the standard deviation. With a key, sample ``s`` equals a single call with the offset plus ``s``.
+    """
+    if kind not in MC_KINDS:
+        raise ValueError(f"kind has to be one of {MC_KINDS}, but got {kind!r}")
+    check_strength(kind, p)
+    if isinstance(samples, bool) or not hasattr(samples, "__index__"):
+        raise TypeError(f"samples has to be an integer, but got {samples!r}")
+    if not 1 <= samples < 2**31:
+        raise ValueError(f"samples has to be in [1, 2**31), but got {samples}")
+    shared = tuple(dim + 1 for dim in checked_dims(shared_dims, x.dim()))
+    copies = x.expand(samples, *x.shape)
+    return copies.clone() if p == 0 else apply_noise(copies, kind, p, shared, False, key, generator, None, True)

@@ -1,0 +1,1 @@
+"""The nn.Modules. Their public home is the top of the package."""

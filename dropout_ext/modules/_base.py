@@ -1,0 +1,29 @@
+from typing import Any
+
+from torch import Tensor, nn
+from torch.fx import Proxy, Tracer
+
+
+class LeafModule(nn.Module):
+    """A module that ``torch.fx`` keeps whole, like PyTorch's own, so that a graph follows train() and eval().
+
+    Subclasses implement `_compute`.
+    """
+
+    def forward(self, input: Tensor) -> Tensor:
+        return self._call(input)
+
+    def _compute(self, *inputs: Any) -> Tensor:
+        raise NotImplementedError
+
+    def _call(self, *inputs: Any) -> Any:
+        x = inputs[0]
+        if not isinstance(x, Proxy) or not isinstance(tracer := x.tracer, Tracer) or tracer.root is self:
+            return self._compute(*inputs)
+        if not type(self).forward.__module__.startswith("dropout_ext."):
+            return self._compute(*inputs)  # a user's own forward is being traced, as for PyTorch's subclasses
+        path = tracer.path_of_module(self)
+        if self._forward_hooks or self._forward_pre_hooks:
+            # The tracer is already recording the hooks, and calling the module would run them again.
+            return tracer.create_proxy("get_attr", path, (), {}).forward(*inputs)
+        return tracer.create_proxy("call_module", path, inputs, {})

@@ -1,0 +1,77 @@
+"""The `device` fixture runs a test once on each backend that works here."""
+
+import os
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+HAS_GPU = torch.cuda.is_available()
+if not HAS_GPU:
+    os.environ.setdefault("TRITON_INTERPRET", "1")
+
+import dropout_ext as dx  # noqa: E402
+from dropout_ext import backends  # noqa: E402
+
+from .native import sanitized  # noqa: E402
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    max_examples=60,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+sanitized.install_if_asked()
+CPU = backends.load("cpu", torch.device("cpu")).module
+BACKENDS = ["reference", *(f"cpu-{name}" for name in CPU.supported_instruction_sets()), "triton", "cuda"]
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(params=BACKENDS)
+def backend(request):
+    return request.param
+
+
+@pytest.fixture
+def device(backend):
+    """Forces the backend, so that any other is an error, and gives the device that it takes."""
+    name, _, instruction_set = backend.partition("-")
+    device = torch.device("cuda", 0) if HAS_GPU and name in ("cuda", "triton") else torch.device("cpu")
+    if reason := backends.why_unavailable(name, device):
+        pytest.skip(f"{name} backend: {reason}")
+    default = CPU.instruction_set()
+    CPU.select_instruction_set(instruction_set or default)
+    with dx.use_backend(name):
+        yield device
+    CPU.select_instruction_set(default)
+
+
+@pytest.fixture
+def interpreted(backend):
+    """Triton's interpreter is slow, and truncates casts to bfloat16."""
+    return backend == "triton" and not HAS_GPU
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    """The geometry of each launch of the noise kernel, which shows that our kernels ran."""
+    calls = []
+
+    class Spy:
+        def __init__(self, backend):
+            self.backend = backend
+
+        def noise(self, *arguments):
+            calls.append(arguments[5])
+            self.backend.noise(*arguments)
+
+    monkeypatch.setattr("dropout_ext._launch.backend_for", lambda device: Spy(backends.backend_for(device)))
+    return calls

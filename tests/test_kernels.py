@@ -1,0 +1,184 @@
+"""Every backend against the formulas, over sizes, layouts and dtypes."""
+
+import math
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import dropout_ext as dx
+import dropout_ext.functional as DF
+
+from .oracle import DTYPES, KINDS, apply, assert_matches, expected
+
+KEY = dx.make_key(2**63 + 12345, 2**64 - 2)
+
+LAYOUTS = {
+    "contiguous": lambda x: x,
+    "channels_last": lambda x: x.contiguous(memory_format=torch.channels_last),
+    "transposed": lambda x: x.transpose(0, 3).contiguous().transpose(0, 3),
+    "sliced": lambda x: x.repeat_interleave(2, 3)[..., ::2],
+    "sliced_channels_last": lambda x: torch.cat([x, x], 1).contiguous(memory_format=torch.channels_last)[
+        :, : x.shape[1]
+    ],
+    "expanded": lambda x: x[:1, :, :1].expand_as(x),
+}
+
+
+def uniform(shape, dtype, device):
+    return (torch.rand(shape, dtype=torch.float64) * 2 - 1).to(device, dtype)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("kind", KINDS)
+def test_lengths(device, interpreted, kind, dtype):
+    for size in (1, 7, 8, 65, 513, 4096, 9001):
+        x = uniform(size, dtype, device)
+        assert_matches(apply(kind, x, 0.3, KEY), expected(kind, x, 0.3, KEY), kind, interpreted)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16])
+@pytest.mark.parametrize("kind", ["bernoulli", "gaussian", "uniform"])
+def test_broadcast_masks(device, interpreted, kind, dtype):
+    cases = [
+        (9, 49, 1),
+        (300, 3, 1),
+        (2, 2100, 1),
+        (3, 20, 64),
+        (5, 90, 3),
+        (1, 2, 5000),
+        (2, 3, 4096),
+        (1, 700, 1),
+    ]
+    for shape in cases:
+        x = uniform(shape, dtype, device)
+        assert_matches(apply(kind, x, 0.4, KEY, (1,)), expected(kind, x, 0.4, KEY, (1,)), kind, interpreted)
+
+
+@st.composite
+def strided_cases(draw):
+    shape = draw(st.lists(st.integers(1, 9), max_size=4))
+    order = draw(st.permutations(range(len(shape))))
+    strides, step = [0] * len(shape), 1
+    for dim in order:
+        spacing = draw(st.sampled_from([1, 1, 1, 1, 2, 0]))
+        strides[dim] = step * spacing
+        step *= max(1, shape[dim] * spacing)
+    shared = [dim for dim in range(len(shape)) if draw(st.integers(0, 2)) == 0]
+    return shape, strides, draw(st.integers(0, 9)), step, shared
+
+
+@given(
+    case=strided_cases(),
+    kind=st.sampled_from(KINDS),
+    dtype=st.sampled_from(DTYPES),
+    p=st.floats(0, 0.9),
+    seed=st.integers(0, 2**64 - 1),
+    inplace=st.booleans(),
+)
+def test_any_strides(device, interpreted, case, kind, dtype, p, seed, inplace):
+    shape, strides, offset, span, shared = case
+    x = uniform(offset + span, dtype, device).as_strided(shape, strides, offset)
+    key = dx.make_key(seed)
+    wanted = expected(kind, x, p, key, shared).clone()
+    out = apply(kind, x, p, key, shared, inplace and 0 not in strides)
+    assert_matches(out, wanted, kind, interpreted, scale=4)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_nothing_outside_the_tensor_changes(device, interpreted, dtype):
+    for offset, size in [(0, 13), (1, 64), (3, 131), (8, 4099), (5, 4200)]:
+        storage = uniform(offset + size + 40, dtype, device)
+        wanted = storage.cpu().double().clone()
+        wanted[offset:-40] = expected("bernoulli", storage[offset:-40], 0.5, KEY)
+        DF.dropout(storage[offset:-40], 0.5, inplace=True, key=KEY)
+        assert torch.equal(storage.cpu().double(), wanted)
+
+
+@pytest.mark.parametrize("key", [None, KEY], ids=["drawn", "keyed"])
+@pytest.mark.parametrize("function", [DF.dropout, DF.dropout2d])
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_the_gradient_meets_the_same_mask_in_any_layout(device, layout, function, key):
+    for grad_layout in LAYOUTS.values():
+        x = LAYOUTS[layout](torch.ones(3, 8, 5, 4, device=device)).requires_grad_()
+        y = function(x, 0.5, key=key)
+        (grad,) = torch.autograd.grad(y, x, grad_layout(torch.ones(x.shape, device=device)))
+        assert torch.equal(grad, y)
+        assert 0 < y.count_nonzero() < y.numel()
+
+
+@pytest.mark.parametrize("key", [None, KEY], ids=["drawn", "keyed"])
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_each_output_comes_from_its_own_input_and_keeps_its_strides(device, layout, key):
+    x = LAYOUTS[layout](torch.arange(1.0, 481, device=device).view(3, 8, 5, 4))
+    y = DF.dropout(x, 0.5, key=key)
+    assert ((y == 0) | (y == 2 * x)).all()
+    assert y.stride() == torch.empty_like(x).stride()
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_every_16_bit_value_is_scaled_in_float32_and_rounded_once(device, interpreted, dtype):
+    if interpreted:
+        pytest.skip("the interpreter truncates casts to bfloat16 and warns of overflow")
+    x = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(dtype)
+    for p in (0.1, 0.37):
+        kept = expected("bernoulli", torch.ones(len(x)), p, KEY) != 0
+        wanted = (x.float() * (kept * torch.tensor(1 / (1 - p)))).to(dtype)
+        out = DF.dropout(x.to(device), p, key=KEY).cpu()
+        torch.testing.assert_close(out, wanted, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.filterwarnings("ignore:invalid value")
+@pytest.mark.parametrize("kind", ["bernoulli", "alpha"])
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_a_dropped_nan_or_infinity_is_nan(device, kind, dtype):
+    dropped = expected("bernoulli", torch.ones(64), 0.5, KEY) == 0
+    for value in (math.nan, math.inf):
+        out = apply(kind, torch.full((64,), value, dtype=dtype, device=device), 0.5, KEY).cpu()
+        assert out[dropped].isnan().all()
+        assert not out.isfinite().any()
+
+
+@pytest.mark.parametrize("shared", [(), (0,), (1,), (0, 2)])
+@pytest.mark.parametrize("kind", KINDS)
+def test_sample_s_is_a_single_call_with_the_offset_plus_s(device, interpreted, kind, shared):
+    for shape, dtype in [((3, 5, 7), torch.float32), ((8, 16, 40), torch.bfloat16)]:
+        x = uniform(shape, dtype, device)
+        for key in (KEY, KEY.to(device)):
+            out = DF.mc_dropout(x, 0.3, 3, kind=kind, shared_dims=shared, key=key)
+            wanted = [expected(kind, x, 0.3, KEY + torch.tensor([0, s]), shared) for s in range(3)]
+            assert_matches(out, torch.stack(wanted), kind, interpreted)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_mc_dropout_is_one_launch_and_has_a_backward(device, layout, launches):
+    x = LAYOUTS[layout](torch.ones(3, 8, 5, 4, device=device)).requires_grad_()
+    y = DF.mc_dropout(x, 0.5, 6)
+    assert [geometry.samples for geometry in launches] == [6]
+    weights = torch.randint(5, y.shape, device=device).float()
+    (grad,) = torch.autograd.grad(y, x, weights)
+    assert torch.equal(grad, (y * weights).sum(0))
+
+
+def test_a_key_for_each_sample(device):
+    keys = torch.stack([dx.fold_in(KEY, n) for n in range(4)]).to(device)
+    x = uniform((4, 6, 24), torch.float32, device)
+    out = torch.vmap(lambda x, key: DF.dropout(x, 0.3, key=key))(x, keys)
+    assert_matches(out, torch.stack([expected("bernoulli", x[n], 0.3, keys[n]) for n in range(4)]))
+
+
+@pytest.mark.parametrize("threads", [1, 2, 3, 7])
+def test_threads_do_not_change_the_mask(backend, device, threads):
+    if not backend.startswith("cpu"):
+        pytest.skip("only the cpu backend splits its work among threads")
+    before = torch.get_num_threads()
+    torch.set_num_threads(threads)
+    try:
+        x = uniform((37, 61, 31), torch.float32, device)
+        for shared in ((), (0,), (1,), (2,)):
+            out = DF.mc_dropout(x, 0.3, 2, key=KEY, shared_dims=shared)
+            assert_matches(out[0], expected("bernoulli", x, 0.3, KEY, shared))
+            assert torch.equal(out[1], DF.dropout(x, 0.3, key=KEY + torch.tensor([0, 1]), shared_dims=shared))
+    finally:
+        torch.set_num_threads(before)
