@@ -41,17 +41,12 @@ def sample_latents(
     head in eval mode. The head's gradients, modes and statistics are left alone.
     """
     check_non_negative(steps=steps, step_size=step_size, noise=noise)
-    with (
-        torch.inference_mode(False),
-        torch.no_grad(),
-        torch.autocast(start.device.type, enabled=False),
-        evaluating(head),
-    ):
+    closed_form = _has_closed_form(head) and start.dim() == 2
+    with torch.inference_mode(False):
         z = widen(start).detach().clone()
-        if isinstance(head, OpenWorldHead) and _is_unaltered(head) and z.dim() == 2:
-            gradient = _closed_form_gradient(head, z)
-        else:
-            gradient = partial(_autograd_gradient, head)
+    # The steps are small, so the bookkeeping that inference mode skips is a good part of their time.
+    with torch.inference_mode(closed_form), torch.autocast(z.device.type, enabled=False), evaluating(head):
+        gradient = _closed_form_gradient(head, z) if closed_form else partial(_autograd_gradient, head)
         draw = torch.empty_like(z)
         for _ in range(steps):
             z.sub_(gradient(z), alpha=step_size / 2).add_(draw.normal_(), alpha=noise)
@@ -66,8 +61,8 @@ def _autograd_gradient(head: nn.Module, z: Tensor) -> Tensor:
         return torch.autograd.grad((uncertainty + _FLOOR).log().sum(), leaf)[0]
 
 
-def _is_unaltered(head: OpenWorldHead) -> bool:
-    """Say whether the head still computes what the closed form assumes: no subclass, adapter or hook."""
+def _has_closed_form(head: nn.Module) -> bool:
+    """Say whether this is an OpenWorldHead as it was built, with no subclass, adapter or hook."""
     modules = list(head.modules())
     return (
         [type(module) for module in modules] == [OpenWorldHead, nn.Linear, nn.Linear]
@@ -76,20 +71,25 @@ def _is_unaltered(head: OpenWorldHead) -> bool:
     )
 
 
-def _closed_form_gradient(head: OpenWorldHead, like: Tensor) -> Callable[[Tensor], Tensor]:
-    w1, b1 = head.hidden.weight.to(like.dtype), head.hidden.bias.to(like.dtype)
-    w2, b2 = head.classifier.weight.to(like.dtype), head.classifier.bias.to(like.dtype)[:, None]
-    w1_transposed = w1.T.contiguous()
+def _closed_form_gradient(head: nn.Module, like: Tensor) -> Callable[[Tensor], Tensor]:
+    w1, b1, w2, b2 = (
+        head.get_parameter(name).to(like.dtype)
+        for name in ("hidden.weight", "hidden.bias", "classifier.weight", "classifier.bias")
+    )
     # The gradient of log(u) at the hidden layer is w2[-1] - p @ w2, and p sums to one.
     contrast = w2[-1] - w2
+    hidden = like.new_empty(len(like), len(w1))
+    # With classes down the rows, softmax vectorises over the chains.
+    p = like.new_empty(len(w2), len(like))
+    # A view or a Python scalar costs as much as a small kernel, so each is made once.
+    w1_t, b2_column, hidden_t, p_t, u = w1.T.contiguous(), b2[:, None], hidden.T, p.T, p[-1]
+    floor = like.new_full((), _FLOOR)
     relu_backward = torch.ops.aten.threshold_backward.default
 
     def gradient(z: Tensor) -> Tensor:
-        hidden = torch.addmm(b1, z.relu(), w1_transposed).relu_()
-        # With classes down the rows, softmax vectorises over the chains.
-        p = torch.addmm(b2, w2, hidden.T).softmax(0)
-        u = p[-1]
-        p.mul_(u / (u + _FLOOR))
-        return relu_backward(relu_backward(p.T.mm(contrast), hidden, 0).mm(w1), z, 0)
+        torch.addmm(b1, z.relu(), w1_t, out=hidden).relu_()
+        torch.softmax(torch.addmm(b2_column, w2, hidden_t), 0, out=p)
+        p.mul_(u / (u + floor))
+        return relu_backward(relu_backward(p_t.mm(contrast), hidden, 0).mm(w1), z, 0)
 
     return gradient
