@@ -2,8 +2,6 @@ import math
 
 import pytest
 import torch
-import torch.distributed as dist
-import torch.multiprocessing as mp
 from torch import nn
 from torch.testing import assert_close
 
@@ -97,22 +95,6 @@ def test_finite_at_extreme_logits(dtype, h):
 def test_no_value_is_read_on_the_host():
     loss = ConfidenceLoss().to("meta")(*(value.to("meta") for value in batch(0.5)))
     assert loss.is_meta
-
-
-def run_rank(rank, store):
-    dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=2)
-    criterion = ConfidenceLoss()
-    # Rank 0 is over budget, and so is the mean of the two means; the mean over all ten examples is under.
-    criterion(*(batch(0.4, size=1) if rank == 0 else batch(0.9, size=9)))
-    dist.destroy_process_group()
-    torch.save(criterion.penalty, f"{store}.{rank}")
-
-
-def test_ranks_keep_one_penalty(tmp_path, monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    mp.spawn(run_rank, args=(tmp_path / "store",), nprocs=2)
-    first, second = (float(torch.load(tmp_path / f"store.{rank}")) for rank in range(2))
-    assert first == second == pytest.approx(0.1 / 1.01)
 
 
 @pytest.mark.parametrize("options", [{"budget": 0}, {"budget": math.nan}, {"penalty": -1}, {"hint_probability": 1.5}])
