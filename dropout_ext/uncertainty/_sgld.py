@@ -7,12 +7,15 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
+from ..functional import gaussian_noise
 from ._checks import check_non_negative
 from ._logits import widen
 from ._open_world_head import OpenWorldHead
 
 # The energy flattens once u is below this, and nothing else stops a chain.
 _FLOOR = 1e-12
+# One megabyte of float32: enough to hide the launch, and little enough to stay in the cache.
+_ELEMENTS_A_DRAW = 2**18
 
 
 @contextmanager
@@ -47,10 +50,16 @@ def sample_latents(
     # The steps are small, so the bookkeeping that inference mode skips is a good part of their time.
     with torch.inference_mode(closed_form), torch.autocast(z.device.type, enabled=False), evaluating(head):
         gradient = _closed_form_gradient(head, z) if closed_form else partial(_autograd_gradient, head)
-        draw = torch.empty_like(z)
-        for _ in range(steps):
-            z.sub_(gradient(z), alpha=step_size / 2).add_(draw.normal_(), alpha=noise)
+        for draw in _draws(z, steps, noise):
+            z.sub_(gradient(z), alpha=step_size / 2).add_(draw)
     return z
+
+
+def _draws(like: Tensor, steps: int, std: float) -> Iterator[Tensor]:
+    """Yield each step's noise, drawing for many steps in one launch."""
+    chunk = max(1, _ELEMENTS_A_DRAW // max(1, like.numel()))
+    for done in range(0, steps, chunk):
+        yield from gaussian_noise(like.new_zeros(min(chunk, steps - done), *like.shape), std, inplace=True)
 
 
 def _autograd_gradient(head: nn.Module, z: Tensor) -> Tensor:

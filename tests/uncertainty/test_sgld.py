@@ -68,8 +68,9 @@ def test_sampling_lowers_the_uncertainty(make_head, shape):
     assert (after < before).all()
 
 
-def test_each_step_adds_fresh_noise():
-    z = sample_latents(OpenWorldHead(50, 3), torch.zeros(200, 50), steps=16, step_size=0, noise=0.25)
+@pytest.mark.parametrize("chains", [200, 1000, 6000], ids=["one draw", "uneven draws", "a draw a step"])
+def test_each_step_adds_fresh_noise(chains):
+    z = sample_latents(OpenWorldHead(50, 3), torch.zeros(chains, 50), steps=16, step_size=0, noise=0.25)
     assert abs(z.mean()) < 5 / math.sqrt(z.numel())
     assert abs(z.var() - 1) < 5 * math.sqrt(2 / z.numel())
 
