@@ -4,14 +4,13 @@ Run ``python benchmarks/sgld.py [--device cuda]``. The target is twice the plain
 """
 
 import argparse
-import statistics
-import time
 from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from dropout_ext.bench import Result, save_results, table, time_interleaved
 from dropout_ext.uncertainty import OpenWorldHead, OpenWorldLoss
 
 TARGET = 2.0
@@ -36,7 +35,7 @@ def plain_loss(replay: Tensor) -> Criterion:
     return loss
 
 
-def training_step(width: int, criterion: Criterion, device: str, own_head: bool = False) -> Callable[[], None]:
+def training_step(width: int, criterion: Criterion, device: torch.device, own_head: bool = False) -> Callable[[], None]:
     torch.manual_seed(0)
     backbone = nn.Sequential(nn.Linear(784, 256), nn.ReLU(), nn.Linear(256, width)).to(device)
     built_in = OpenWorldHead(width, CLASSES, width).to(device)
@@ -48,40 +47,31 @@ def training_step(width: int, criterion: Criterion, device: str, own_head: bool 
         optimizer.zero_grad()
         criterion(head(backbone(x)), target, head).backward()
         optimizer.step()
-        torch.get_device_module(device).synchronize()
 
     return step
 
 
-def median_milliseconds(steps: list[Callable[[], None]], rounds: int) -> list[float]:
-    """Time the steps in turn, so that a change in the machine's load falls on all of them."""
-    times: list[list[float]] = [[] for _ in steps]
-    for _ in range(rounds):
-        for step, own in zip(steps, times, strict=True):
-            start = time.perf_counter()
-            step()
-            own.append(1000 * (time.perf_counter() - start))
-    return [statistics.median(own) for own in times]
+def measure(width: int, device: torch.device) -> Result:
+    steps = {
+        "OpenWorldHead": training_step(width, OpenWorldLoss(width).to(device), device),
+        "any head": training_step(width, OpenWorldLoss(width).to(device), device, own_head=True),
+        "plain loop": training_step(width, plain_loss(OpenWorldLoss(width).replay.to(device)), device),
+    }
+    return Result({"width": str(width)}, time_interleaved(steps, device, seconds=1.5))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--device", default="cpu")
-    parser.add_argument("--rounds", type=int, default=50)
+    parser.add_argument("--device", type=torch.device, default="cpu")
+    parser.add_argument("--save", help="JSON file for the results")
     args = parser.parse_args()
 
-    print(f"torch {torch.__version__}, {args.device}, {torch.get_num_threads()} threads\n")
-    print(f"| width | plain loop, ms | any head, ms | OpenWorldHead, ms | speed-up | {TARGET:g}x |")
-    print("|---|---|---|---|---|---|")
-    for width in (32, 64, 128, 256, 512):
-        steps = [
-            training_step(width, plain_loss(OpenWorldLoss(width).replay.to(args.device)), args.device),
-            training_step(width, OpenWorldLoss(width).to(args.device), args.device, own_head=True),
-            training_step(width, OpenWorldLoss(width).to(args.device), args.device),
-        ]
-        plain, any_head, ours = median_milliseconds(steps, args.rounds)
-        verdict = "met" if plain / ours >= TARGET else "missed"
-        print(f"| {width} | {plain:.1f} | {any_head:.1f} | {ours:.1f} | {plain / ours:.2f}x | {verdict} |")
+    results = [measure(width, args.device) for width in (32, 64, 128, 256, 512)]
+    print(table(results))
+    missed = [result.labels["width"] for result in results if result.speedup("plain loop") < TARGET]
+    print(f"\nWidths below the target of {TARGET:g}x: {', '.join(missed) or 'none'}")
+    if args.save:
+        save_results(args.save, results, args.device)
 
 
 if __name__ == "__main__":
