@@ -1,3 +1,5 @@
+import importlib
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -30,6 +32,9 @@ def open_world_gradients(rank, wrap):
 
 
 def run_rank(rank, folder):
+    # DistributedDataParallel imports Dynamo. Imported after the group exists, it keeps gloo's threads alive
+    # past destroy_process_group, and they sometimes abort the process as it exits.
+    importlib.import_module("torch._dynamo")
     dist.init_process_group("gloo", init_method=(folder / "store").as_uri(), rank=rank, world_size=2)
     result = {
         "penalty": penalty_after_one_step(rank),
