@@ -16,9 +16,9 @@ struct Keys {
   bool per_sample;  // `words` holds a key for each sample; otherwise samples count up in the offset
 
   DX_INLINE Key of_sample(int64_t sample) const {
-    if (per_sample) return {words[2 * sample], words[2 * sample + 1]};
-    const Key first = words ? Key{words[0], words[1]} : value;
-    return {first.seed, first.offset + uint64_t(sample)};
+    if (!words) return {value.seed, value.offset + sample};
+    const uint64_t* own = words + (per_sample ? 2 * sample : 0);
+    return {own[0], own[1] + (per_sample ? 0 : sample)};
   }
 };
 
@@ -26,9 +26,16 @@ struct ScalarWord {
   using Type = uint32_t;
 
   static DX_INLINE void multiply(uint32_t a, uint32_t b, uint32_t& high, uint32_t& low) {
+#ifdef __CUDA_ARCH__
+    // Written as a 64-bit product, each multiplication gains an addition of zero.
+    asm("{.reg .u64 product; mul.wide.u32 product, %2, %3; mov.b64 {%0, %1}, product;}"
+        : "=r"(low), "=r"(high)
+        : "r"(a), "r"(b));
+#else
     const uint64_t product = uint64_t(a) * b;
     high = uint32_t(product >> 32);
     low = uint32_t(product);
+#endif
   }
 };
 

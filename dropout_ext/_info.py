@@ -32,7 +32,8 @@ def environment(device: torch.device) -> dict[str, str]:
         "torch": str(torch.__version__),
     }
     for name in ("triton", "dropout_ext"):
-        facts |= {name: package.version for package in metadata.distributions(name=name)}
+        for package in metadata.distributions(name=name):
+            facts[name] = package.version
     if device.type == "cuda":
         facts["gpu"] = torch.cuda.get_device_name(device)
     return facts

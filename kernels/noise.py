@@ -8,6 +8,17 @@ from .stream import BERNOULLI, load_key, noise_values
 
 
 @triton.jit
+def _spread(current, following, left, START: tl.constexpr, STEP: tl.constexpr, WIDTH: tl.constexpr):
+    """Columns START, START + STEP, ... of packs whose first ``left`` elements are ``current``."""
+    if STEP == WIDTH:
+        z = tl.where(left > START, current, following)
+    else:
+        even = _spread(current, following, left, START, 2 * STEP, WIDTH)
+        z = tl.interleave(even, _spread(current, following, left, START + STEP, 2 * STEP, WIDTH))
+    return z
+
+
+@triton.jit
 def _mask(key, first, slab, inner, DISTRIBUTION: tl.constexpr, SHAPE: tl.constexpr, WIDTH: tl.constexpr):
     """The noise values of the packs that start at the elements ``first``."""
     seed, offset, threshold = key
@@ -20,7 +31,7 @@ def _mask(key, first, slab, inner, DISTRIBUTION: tl.constexpr, SHAPE: tl.constex
         z = noise_values(seed, offset, threshold, run, DISTRIBUTION, 1)
         if WIDTH > 1:  # a run is at least as long as a pack, so a pack meets two at most
             following = noise_values(seed, offset, threshold, run + 1, DISTRIBUTION, 1)
-            z = tl.where(tl.arange(0, WIDTH)[None, :] < slab - first % slab, z, following)
+            z = _spread(z, following, slab - first % slab, 0, 1, WIDTH)
     return z
 
 
@@ -99,6 +110,7 @@ def noise_kernel(
     slab: tl.int64,  # repeat * inner
     inner: tl.int64,
     bias_size: tl.int64,
+    SEVERAL: tl.constexpr,  # samples > 1
     PER_SAMPLE: tl.constexpr,
     DISTRIBUTION: tl.constexpr,
     SHAPE: tl.constexpr,
@@ -110,7 +122,7 @@ def noise_kernel(
     RAGGED: tl.constexpr,  # WIDTH does not divide size
 ):
     # Neighbouring programs take the same tile of different samples, so a fanned-out x leaves DRAM once.
-    program, count = tl.program_id(0).to(tl.uint32), samples.to(tl.uint32)
+    program, count = tl.program_id(0).to(tl.uint32), samples.to(tl.uint32) if SEVERAL else tl.full((), 1, tl.uint32)
     tile, sample = (program // count).to(INDEX), (program % count).to(tl.int64)
     seed, offset = load_key(keys, seed, offset, sample, PER_SAMPLE)
     key = seed, offset, threshold

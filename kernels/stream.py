@@ -1,7 +1,8 @@
 """The random stream for Triton kernels (see docs/stream.md).
 
 Kernels work on tensors of shape [packs, WIDTH], a pack being the WIDTH consecutive elements of one thread.
-Philox runs on [packs, 1], and the selects that spread its words over a pack fold away when compiled.
+Philox runs on [packs, 1]. Its results are spread over a pack by interleaving, and as late as possible, which keeps
+them in their thread: with selects, Triton 3.6 sends them through shared memory.
 """
 
 import triton
@@ -43,40 +44,65 @@ def philox(seed, offset, block):
 
 
 @triton.jit
-def _place(first, PER_BLOCK: tl.constexpr, WIDTH: tl.constexpr):
-    """Where each element of a pack lies in its block."""
-    column = tl.arange(0, WIDTH)[None, :]
-    return column if WIDTH >= PER_BLOCK else (first & (PER_BLOCK - WIDTH)).to(tl.int32) | column
+def _in_turn(a, b, c, d):
+    return tl.interleave(tl.interleave(a, c), tl.interleave(b, d))
+
+
+@triton.jit
+def _pack(even, odd, first, WIDTH: tl.constexpr):
+    return tl.interleave(even, odd) if WIDTH > 1 else tl.where((first & 1) != 0, odd, even)
 
 
 @triton.jit
 def draws(seed, offset, first, WIDTH: tl.constexpr):
     """The 32-bit draws of elements ``first + [0, WIDTH)``; ``first`` is a multiple of WIDTH <= 8."""
     w0, w1, w2, w3 = philox(seed, offset, first >> 3)
-    place = _place(first, 8, WIDTH)
-    word = tl.where((place & 4) != 0, tl.where((place & 2) != 0, w3, w2), tl.where((place & 2) != 0, w1, w0))
-    return tl.where((place & 1) != 0, (word << 16) | (word >> 16), word)
+    if WIDTH == 8:
+        word = _in_turn(w0, w1, w2, w3)
+    else:
+        front, back = tl.where((first & 4) != 0, w2, w0), tl.where((first & 4) != 0, w3, w1)
+        word = tl.interleave(front, back) if WIDTH == 4 else tl.where((first & 2) != 0, back, front)
+    return _pack(word, (word << 16) | (word >> 16), first, WIDTH)
+
+
+@triton.jit
+def _gaussian_pair(radial, angular):
+    """Box-Muller, with the polynomials of csrc/noise_math.h and csrc/cpu/elements.h.
+
+    Triton's own functions take several times the instructions, and its sine needs local memory.
+    """
+    bits = ((radial >> 8) + 1).to(tl.float32).to(tl.int32, bitcast=True) - 0x3F3504F3
+    f = ((bits & 0x007FFFFF) + 0x3F3504F3).to(tl.float32, bitcast=True) - 1
+    ratio = (((-0.10359786 * f + 0.162718571) * f - 0.171948036) * f + 0.198947739) * f - 0.249740107
+    ratio = ((ratio * f + 0.333350141) * f - 0.500002376) * f + 1
+    radius = tl.sqrt((24 - (bits >> 23)).to(tl.float32) * 1.38629436 - 2 * f * ratio)
+
+    # Half a turn is split off, since it only flips the sign.
+    flip = tl.add(angular, 0x40000000, sanitize_overflow=False) & 0x80000000
+    radius = (radius.to(tl.uint32, bitcast=True) ^ flip).to(tl.float32, bitcast=True)
+    t = ((angular ^ flip).to(tl.int32, bitcast=True) >> 8).to(tl.float32) * 2.0**-24
+    s = t * t
+    cos = (((56.2423804 * s - 85.2403305) * s + 64.9345906) * s - 19.7391714) * s + 0.999999953
+    sin = t * ((((39.7109181 * s - 76.5749923) * s + 81.6022312) * s - 41.3416775) * s + 6.28318527)
+    return radius * cos, radius * sin
 
 
 @triton.jit
 def _gaussians(seed, offset, first, WIDTH: tl.constexpr):
     w0, w1, w2, w3 = philox(seed, offset, first >> 2)
-    if WIDTH == 8:
-        v0, v1, v2, v3 = philox(seed, offset, (first >> 2) + 1)
-        later = tl.arange(0, WIDTH)[None, :] >= 4
-        w0, w1 = tl.where(later, v0, w0), tl.where(later, v1, w1)
-        w2, w3 = tl.where(later, v2, w2), tl.where(later, v3, w3)
-    place = _place(first, 4, WIDTH)
-    radial, angular = tl.where((place & 2) != 0, w2, w0), tl.where((place & 2) != 0, w3, w1)
-    radius = tl.sqrt(-2.0 * tl.log(((radial >> 8) + 1).to(tl.float32) * 2.0**-24))
-    # Half a turn is split off, since it only flips the sign. These are the fits of csrc/cpu/elements.h;
-    # tl.sin would add a range reduction that needs local memory.
-    flip = tl.add(angular, 0x40000000, sanitize_overflow=False) & 0x80000000
-    t = ((angular ^ flip).to(tl.int32, bitcast=True) >> 8).to(tl.float32) * 2.0**-24
-    s = t * t
-    cos = (((56.2423804 * s - 85.2403305) * s + 64.9345906) * s - 19.7391714) * s + 0.999999953
-    sin = t * ((((39.7109181 * s - 76.5749923) * s + 81.6022312) * s - 41.3416775) * s + 6.28318527)
-    return tl.where(flip != 0, -radius, radius) * tl.where((place & 1) != 0, sin, cos)
+    if WIDTH <= 2:
+        even, odd = _gaussian_pair(tl.where((first & 2) != 0, w2, w0), tl.where((first & 2) != 0, w3, w1))
+    else:
+        z0, z1 = _gaussian_pair(w0, w1)
+        z2, z3 = _gaussian_pair(w2, w3)
+        if WIDTH == 4:
+            even, odd = tl.interleave(z0, z2), tl.interleave(z1, z3)
+        else:
+            w0, w1, w2, w3 = philox(seed, offset, (first >> 2) + 1)
+            z4, z5 = _gaussian_pair(w0, w1)
+            z6, z7 = _gaussian_pair(w2, w3)
+            even, odd = _in_turn(z0, z2, z4, z6), _in_turn(z1, z3, z5, z7)
+    return _pack(even, odd, first, WIDTH)
 
 
 @triton.jit

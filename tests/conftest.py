@@ -30,6 +30,15 @@ CPU = backends.load("cpu", torch.device("cpu")).module
 BACKENDS = ["reference", *(f"cpu-{name}" for name in CPU.supported_instruction_sets()), "triton", "cuda"]
 
 
+def pytest_configure(config):
+    config.addinivalue_line("markers", "gpu: uses a GPU if there is one; `make gpu-check` runs these")
+
+
+def pytest_itemcollected(item):
+    if getattr(item, "callspec", None) and item.callspec.params.get("backend") in ("cuda", "triton"):
+        item.add_marker(pytest.mark.gpu)
+
+
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)

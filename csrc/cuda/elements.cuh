@@ -78,8 +78,18 @@ struct alignas(V * sizeof(T)) Pack {
   }
 
   DX_INLINE void store(T* to) const {
-    if constexpr (V == 1) *to = part[0];
-    else *reinterpret_cast<uint4*>(to) = bit_cast<uint4>(*this);
+    if constexpr (V == 1) {
+      *to = part[0];
+    } else {
+#ifdef __CUDA_ARCH__
+      // The compiler may split a plain store into four.
+      const uint4 v = bit_cast<uint4>(*this);
+      asm volatile("st.global.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(__cvta_generic_to_global(to)), "r"(v.x), "r"(v.y),
+                   "r"(v.z), "r"(v.w));
+#else
+      *reinterpret_cast<uint4*>(to) = bit_cast<uint4>(*this);
+#endif
+    }
   }
 
   DX_INLINE Wide<T> operator[](int i) const {

@@ -110,21 +110,21 @@ struct NoiseKernel {
 
   // This thread's packs among elements [begin, end) of the tile at `tile`. Every load is issued before any
   // store, which keeps them all in flight although out may be x.
-  template <int V>
+  template <int V, bool Whole>
   DX_INLINE void process(const T* from, T* to, Key key, uint64_t tile, uint32_t begin, uint32_t end) const {
     Pack<T, V> packs[Step::kInFlight];
     typename Step::template Inputs<V> inputs[Step::kInFlight];
     DX_UNROLL
     for (int n = 0; n < Step::kInFlight; ++n) {
       const uint32_t place = begin + n * kThreads * V;
-      if (place >= end) continue;
+      if (!Whole && place >= end) continue;
       packs[n] = Pack<T, V>::load(from + begin + n * kThreads * V);
       inputs[n] = step.template load<V>(tile | place);
     }
     DX_UNROLL
     for (int n = 0; n < Step::kInFlight; ++n) {
       const uint32_t place = begin + n * kThreads * V;
-      if (place >= end) break;
+      if (!Whole && place >= end) break;
       NoiseValue<D> z[V];
       noise_at<V>(key, tile | place, z);
       Wide<T> results[V];
@@ -136,7 +136,7 @@ struct NoiseKernel {
 
   DX_INLINE void operator()(uint32_t block, uint32_t thread) const {
     // Neighbouring blocks take the same tile of different samples, so a fanned-out x leaves DRAM once.
-    const uint32_t tile_number = uint32_t(samples.quotient(block));
+    const uint32_t tile_number = samples.value == 1 ? block : uint32_t(samples.quotient(block));
     const uint32_t sample = block - tile_number * uint32_t(samples.value);
     const uint64_t tile = uint64_t(tile_number) * kTile;
     const uint32_t count = uint32_t(lesser(size - int64_t(tile), int64_t(kTile)));
@@ -146,12 +146,13 @@ struct NoiseKernel {
 
     uint32_t packed = 0;
     if (packable && (uintptr_t(from) | uintptr_t(to)) % 16 == 0) {
+      if (count == kTile) return process<kWidth, true>(from, to, key, tile, thread * kWidth, kTile);
       packed = count / kWidth * kWidth;
-      process<kWidth>(from, to, key, tile, thread * kWidth, packed);
+      process<kWidth, false>(from, to, key, tile, thread * kWidth, packed);
     }
     // The ragged end, or all of a misaligned tile.
     for (uint32_t begin = packed + thread; begin < count; begin += kThreads * Step::kInFlight) {
-      process<1>(from, to, key, tile, begin, count);
+      process<1, false>(from, to, key, tile, begin, count);
     }
   }
 };

@@ -69,6 +69,7 @@ class Triton:
                 repeat * inner,
                 inner,
                 bias_size,
+                SEVERAL=samples > 1,
                 PER_SAMPLE=per_sample,
                 DISTRIBUTION=noise.distribution,
                 SHAPE=shape,

@@ -1,0 +1,57 @@
+"""The last blocks of CUDA grids with more than 2^32 elements, run on the host. The rest is never touched."""
+
+import mmap
+
+import pytest
+import torch
+
+import dropout_ext as dx
+import dropout_ext.functional as DF
+from dropout_ext import backends
+
+from ..oracle import apply, assert_matches, expected
+from .sanitized import CudaOnHost
+
+KEY = dx.make_key(1, 2)
+TILE = 4096  # bfloat16 elements in a thread block
+MAP_NORESERVE = 0x4000
+
+pytestmark = pytest.mark.parametrize("backend", ["cuda"])
+
+
+@pytest.fixture
+def last_blocks(device, monkeypatch):
+    """A tensor of this many elements, and where the part that the kernel will visit starts."""
+    backend = backends.backend_for(device)
+    if not isinstance(backend, CudaOnHost):
+        pytest.skip("for the host build; a GPU runs the whole grid in test_huge.py")
+
+    def make(size):
+        memory = mmap.mmap(-1, 2 * size, flags=mmap.MAP_PRIVATE | MAP_NORESERVE)
+        x = torch.frombuffer(memory, dtype=torch.bfloat16)
+        monkeypatch.setattr(backend, "first_block", size // TILE - 2)
+        start = backend.first_block * TILE
+        x[start:] = 1
+        return x, start
+
+    return make
+
+
+@pytest.mark.parametrize("size", [2**31 + 4099, 2**32 + 4099, 2**35 + 4099])
+@pytest.mark.parametrize("kind", ["bernoulli", "gaussian"])
+@pytest.mark.parametrize("misaligned", [0, 1])
+def test_full_mask(last_blocks, kind, size, misaligned):
+    x, start = last_blocks(size)
+    x = x[misaligned:]
+    apply(kind, x, 0.5, KEY, inplace=True)
+    assert_matches(x[start:], expected(kind, torch.ones(len(x) - start), 0.5, KEY, first=start), kind)
+
+
+@pytest.mark.parametrize(("repeat", "inner"), [(49, 1), (3, 1), (5, 24), (7, 3)])
+def test_broadcast_mask(last_blocks, repeat, inner):
+    slabs = 2**36 // (repeat * inner)
+    x, _ = last_blocks(slabs * repeat * inner)
+    x = x.view(slabs, repeat, inner)
+    DF.dropout(x, 0.5, inplace=True, key=KEY, shared_dims=(1,))
+    wanted = expected("bernoulli", torch.ones(60, repeat, inner), 0.5, KEY, (1,), first=(slabs - 60) * inner)
+    assert_matches(x[-60:], wanted)

@@ -1,0 +1,51 @@
+"""The Triton kernels compile for each target, through the same launch code that a GPU would run."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+from . import sass
+
+pytest.importorskip("triton")
+
+from .triton_compile import CASES, TARGETS
+
+NOISE_CASES = ["dropout", "float32", "ragged", "gaussian", "gaussian_runs", "uniform", "runs", "rows", "key_tensor"]
+NOISE_CASES += ["huge", "gelu", "gelu_tanh", "relu", "silu"]
+
+
+@pytest.fixture(scope="module")
+def compiled(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("cubins")
+    environment = os.environ | {"TRITON_INTERPRET": "0"}
+    command = [sys.executable, "-m", "tests.native.triton_compile", folder]
+    counts = json.loads(subprocess.check_output(command, env=environment))
+    kernels = {name: [k for path in folder.glob(f"{name}-*.cubin") for k in sass.kernels_in(path)] for name in CASES}
+    return counts, kernels
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_compiles_for_every_target_without_spills(compiled, case):
+    counts, kernels = compiled
+    assert all(counts[case][target] == len(kernels[case]) > 0 for target in TARGETS)
+    for kernel in kernels[case]:
+        sass.assert_stays_in_registers(kernel)
+
+
+@pytest.mark.parametrize("case", NOISE_CASES)
+def test_packs_move_whole_and_stay_in_their_thread(compiled, case):
+    for kernel in compiled[1][case]:
+        sass.assert_moves_16_bytes(kernel)
+        assert kernel.count(r"\b(LDS|STS)") == 0
+
+
+def test_one_kernel_serves_every_key_rate_and_size(compiled):
+    assert compiled[0]["dropout"] == dict.fromkeys(TARGETS, 1)
+
+
+def test_instructions_an_element(compiled):
+    (kernel,) = compiled[1]["dropout"]
+    assert kernel.shortest_run(r"STG\.E\.128", 4) / 32 <= 17

@@ -1,0 +1,101 @@
+"""Compiles the Triton kernels for GPUs that are not here, by calling the public API with a stand-in driver.
+
+A script, because the tests' own process has Triton in interpreter mode. It takes a folder, saves the sm_90 binaries
+there, and prints for each case and target how many kernels were compiled.
+"""
+
+import json
+import sys
+from pathlib import Path
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.runtime.jit import JITFunction
+
+import dropout_ext as dx
+import dropout_ext.functional as DF
+from dropout_ext.backends._triton import Triton
+
+TARGETS = {
+    "sm_80": GPUTarget("cuda", 80, 32),
+    "sm_90": GPUTarget("cuda", 90, 32),
+    "sm_100": GPUTarget("cuda", 100, 32),
+    "gfx942": GPUTarget("hip", "gfx942", 64),
+}
+
+
+def ones(*shape, dtype=torch.bfloat16):
+    return torch.ones(shape, dtype=dtype, requires_grad=True)
+
+
+def many_keys_and_rates():
+    for n, seed in enumerate([0, 1, 16, 2**31, 2**63, 2**64 - 1]):
+        DF.dropout(ones(8 * (n + 1)), [0.1, 0.5, 2**-32, 2**-28, 0.999, 1][n], key=dx.make_key(seed, seed))
+
+
+def fused(activation, dtype):
+    x = ones(4, 64, dtype=dtype)
+    DF.fused_dropout(x, bias=ones(64, dtype=dtype), residual=x, activation=activation).backward(x)
+
+
+CASES = {
+    "dropout": many_keys_and_rates,
+    "float32": lambda: DF.dropout(ones(64, dtype=torch.float32)),
+    "ragged": lambda: DF.alpha_dropout(ones(67, dtype=torch.float16), training=True),
+    "gaussian": lambda: DF.gaussian_dropout(ones(64)),
+    "gaussian_runs": lambda: DF.gaussian_dropout(ones(64, 49), shared_dims=(1,)),
+    "uniform": lambda: DF.uniform_dropout(ones(64, dtype=torch.float64)),
+    "runs": lambda: DF.dropout2d(ones(2, 8, 7, 7)),
+    "rows": lambda: DF.dropout2d(ones(2, 8, 7, 7).contiguous(memory_format=torch.channels_last)),
+    "unpacked": lambda: DF.mc_dropout(ones(7), 0.5, 3, kind="gaussian"),
+    "key_tensor": lambda: torch.vmap(DF.dropout, randomness="different")(ones(3, 64)),
+    # Never touched, so it takes no memory.
+    "huge": lambda: DF.dropout(torch.empty(2**32 + 8, dtype=torch.bfloat16), inplace=True),
+    "gelu": lambda: fused("gelu", torch.bfloat16),
+    "gelu_tanh": lambda: fused("gelu_tanh", torch.float64),
+    "relu": lambda: fused("relu", torch.float16),
+    "silu": lambda: fused("silu", torch.float32),
+}
+
+
+class Driver:
+    """Triton keeps a cache for each device, so each target poses as one."""
+
+    def __init__(self, name):
+        self.name = name
+
+    def get_current_target(self):
+        return TARGETS[self.name]
+
+    def get_current_device(self):
+        return self.name
+
+    def get_current_stream(self, device):
+        return 0
+
+
+def main(folder):
+    compiled, run = {}, JITFunction.run
+
+    def compile_only(self, *args, warmup, **kwargs):
+        kernel = run(self, *args, warmup=True, **kwargs)
+        compiled[kernel.hash] = kernel
+
+    JITFunction.run = compile_only
+    Triton.__init__ = lambda self, device: None  # lets CPU tensors stand in
+    counts = {name: {} for name in CASES}
+    for target in TARGETS:
+        triton.runtime.driver.set_active(Driver(target))
+        for name, case in CASES.items():
+            compiled.clear()
+            with dx.use_backend("triton"):
+                case()
+            counts[name][target] = len(compiled)
+            for n, kernel in enumerate(compiled.values() if target == "sm_90" else ()):
+                (folder / f"{name}-{n}.cubin").write_bytes(kernel.asm["cubin"])
+    print(json.dumps(counts))
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))
