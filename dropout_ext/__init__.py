@@ -5,6 +5,7 @@ from ._convert import convert, revert
 from ._keys import fold_in, make_key
 from ._patch import patch
 from .backends import use_backend
+from .mc import MCPredictor, enable_dropout_only, mc_dropout_predict
 from .modules._extra import DropPath, FusedDropout, GaussianDropout, GaussianNoise, UniformDropout
 from .modules._standard import (
     AlphaDropout,
@@ -30,11 +31,14 @@ __all__ = [
     "GaussianNoise",
     "MCAlphaDropout",
     "MCDropout",
+    "MCPredictor",
     "UniformDropout",
     "convert",
+    "enable_dropout_only",
     "fold_in",
     "functional",
     "make_key",
+    "mc_dropout_predict",
     "patch",
     "revert",
     "use_backend",

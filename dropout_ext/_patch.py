@@ -11,7 +11,7 @@ from ._plain import DTYPES, is_plain
 from ._route import apply_noise
 
 # ATen's name -> (kind, whether whole channels are dropped). Each has an in-place twin.
-_OPERATORS = {
+OPERATORS = {
     "dropout": ("bernoulli", False),
     "feature_dropout": ("bernoulli", True),
     "alpha_dropout": ("alpha", False),
@@ -54,7 +54,7 @@ def _install() -> torch.library.Library:
     library = torch.library.Library("aten", "IMPL")
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-        for base, (kind, channels) in _OPERATORS.items():
+        for base, (kind, channels) in OPERATORS.items():
             for name in (base, f"{base}_"):
                 # Not an autograd key, which inference mode would skip.
                 kernel = _override(name, kind, channels, inplace=name != base)

@@ -1,0 +1,21 @@
+"""How many samples run at once. The answer never depends on how many there are in all."""
+
+import torch
+
+from ._replay import Replay
+
+# What one chunk's live tensors may take on a CPU, so that they stay in the last-level cache.
+_CACHE_BYTES = 4 << 20
+# On a GPU, this much keeps every multiprocessor busy, and more would only take memory.
+_GPU_BYTES = 1 << 30
+_MOST_SAMPLES = 1024
+
+
+def chunk_size(replay: Replay, device: torch.device) -> int:
+    if device.type == "cuda":
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        budget = min(_GPU_BYTES, (torch.cuda.mem_get_info(device)[0] + cached) // 4)
+    else:
+        # Weights that do not fit in the cache are read once a chunk, so larger chunks spread that cost.
+        budget = max(_CACHE_BYTES, 2 * replay.largest_constant())
+    return max(1, min(_MOST_SAMPLES, budget // replay.bytes_a_sample()))

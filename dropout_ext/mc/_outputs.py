@@ -1,0 +1,47 @@
+"""Picks the tensor to summarise from whatever a model returns."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from torch import Tensor
+from torch.utils._pytree import keystr, tree_flatten_with_path
+
+Selector = int | str | Callable[[Any], Any] | None
+
+
+def selected(output: Any, selector: Selector) -> Any:
+    if selector is None:
+        return output
+    if callable(selector):
+        return selector(output)
+    if isinstance(output, Tensor):
+        raise TypeError(f"output={selector!r} picks from a tuple, dict or object, but the model returns a tensor")
+    try:
+        if isinstance(selector, str) and not isinstance(output, Mapping):
+            return getattr(output, selector)
+        return output[selector]
+    except (AttributeError, LookupError, TypeError):
+        raise ValueError(f"output={selector!r} is not in the model's output, {_described(output)}") from None
+
+
+def one_tensor(output: Any, selector: Selector) -> Tensor:
+    """What the selector picks, or else the logits, or else the only floating-point tensor."""
+    output = selected(output, selector)
+    if not isinstance(output, Tensor):
+        logits = output.get("logits") if isinstance(output, Mapping) else getattr(output, "logits", None)
+        leaves = [x for _, x in tree_flatten_with_path(output)[0]] if logits is None else [logits]
+        candidates = [x for x in leaves if isinstance(x, Tensor) and x.is_floating_point()]
+        if len(candidates) != 1:
+            raise ValueError(
+                f"the model returns {_described(output)}: choose a tensor with output=, an index, a name or a function"
+            )
+        return candidates[0]
+    if not output.is_floating_point():
+        raise TypeError(f"the model's output has to be floating-point, but is {output.dtype}")
+    return output
+
+
+def _described(output: Any) -> str:
+    leaves = tree_flatten_with_path(output)[0]
+    parts = [f"{keystr(path)} of shape {tuple(x.shape)}" for path, x in leaves if isinstance(x, Tensor)]
+    return f"a {type(output).__name__}" + (f" with {', '.join(parts[:8])}" if parts else "")
