@@ -4,9 +4,11 @@ from . import functional
 from ._convert import convert, revert
 from ._keys import fold_in, make_key
 from ._patch import patch
+from ._propagate import dropconnect_inference, propagate_moments
 from .backends import use_backend
 from .mc import MCPredictor, enable_dropout_only, mc_dropout_predict
 from .modules._extra import DropPath, FusedDropout, GaussianDropout, GaussianNoise, UniformDropout
+from .modules._linear import DropConnectLinear, FastDropoutLinear
 from .modules._standard import (
     AlphaDropout,
     Dropout,
@@ -17,14 +19,17 @@ from .modules._standard import (
     MCAlphaDropout,
     MCDropout,
 )
+from .modules._weight_dropout import weight_dropout
 
 __all__ = [
     "AlphaDropout",
+    "DropConnectLinear",
     "DropPath",
     "Dropout",
     "Dropout1d",
     "Dropout2d",
     "Dropout3d",
+    "FastDropoutLinear",
     "FeatureAlphaDropout",
     "FusedDropout",
     "GaussianDropout",
@@ -34,12 +39,15 @@ __all__ = [
     "MCPredictor",
     "UniformDropout",
     "convert",
+    "dropconnect_inference",
     "enable_dropout_only",
     "fold_in",
     "functional",
     "make_key",
     "mc_dropout_predict",
     "patch",
+    "propagate_moments",
     "revert",
     "use_backend",
+    "weight_dropout",
 ]

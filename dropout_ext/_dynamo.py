@@ -2,7 +2,9 @@
 
 import torch
 
+from ._dropconnect._autograd import traced_dropconnect
 from ._traced import traced_fused, traced_noise
 
 torch.compiler.allow_in_graph(traced_noise)
 torch.compiler.allow_in_graph(traced_fused)
+torch.compiler.allow_in_graph(traced_dropconnect)

@@ -1,10 +1,15 @@
 // One instruction set's table of kernels.
 #include "kernels.h"
 
+#ifdef DX_AVX512
+#pragma GCC diagnostic ignored "-Wuninitialized"  // GCC 12 reports its own intrinsics
+#endif
+
+#include "dropconnect.h"
 #include "noise.h"
 
 namespace dx::DX_ISA {
 
-extern const CpuKernels kernels = {noise};
+extern const CpuKernels kernels = {noise, dropconnect, dropconnect_backward};
 
 }  // namespace dx::DX_ISA

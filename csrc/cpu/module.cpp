@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "../binding.h"
+#include "../dropconnect_binding.h"
 #include "kernels.h"
 
 namespace py = pybind11;
@@ -79,11 +80,22 @@ void noise(const NoiseCallTuple& packed, int threads) {
   kernels.noise(call, threads);
 }
 
+template <auto Kernel, class ResultsTuple>
+void dropconnect(const ConnectionsTuple& packed, const ResultsTuple& results, int threads) {
+  const Connections call = unpack(packed);
+  const auto kernel = active->second->*Kernel;
+  std::optional<py::gil_scoped_release> released;
+  if (call.rows * call.out * call.in >= kElementsWorthTheGil) released.emplace();
+  kernel(call, unpack(results), threads);
+}
+
 }  // namespace
 }  // namespace dx
 
 PYBIND11_MODULE(_cpu, m) {
   m.def("noise", dx::noise);
+  m.def("dropconnect", dx::dropconnect<&dx::CpuKernels::dropconnect, dx::PartialsTuple>);
+  m.def("dropconnect_backward", dx::dropconnect<&dx::CpuKernels::dropconnect_backward, dx::GradientsTuple>);
   m.def("instruction_set", [] { return dx::active->first; });
   m.def("select_instruction_set", dx::select_instruction_set);
   m.def("supported_instruction_sets", [] {

@@ -3,14 +3,18 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
+from typing import cast
 
 import torch
 
-from ._interface import Backend
+from ._interface import Backend, MaskedMatmul
 from ._native import Cpu, Cuda
 from ._reference import Reference
 
 NAMES = ("cpu", "cuda", "triton", "reference")
+
+# With more rows the matmul, not the weight's traffic, takes the time, and the BLAS is better at that.
+_MOST_FUSED_ROWS = 64
 
 # The open `use_backend` blocks. They hold for the whole process, because backward has threads of its own.
 _forced: dict[object, str] = {}
@@ -52,6 +56,21 @@ def backend_for(device: torch.device) -> Backend:
         return load(name, device)
     except (ImportError, RuntimeError) as error:
         raise RuntimeError(f"the {name} backend cannot run on {device}: {error}") from error
+
+
+@cache
+def _has_triton_matmul(device: torch.device) -> bool:
+    has_tensor_cores = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
+    return has_tensor_cores and why_unavailable("triton", device) is None
+
+
+def masked_matmul_for(x: torch.Tensor, sizes: tuple[int, int, int]) -> MaskedMatmul | None:
+    """Triton, if its fused matmul suits these (rows, in, out). It serves beside the cuda backend too."""
+    if not (list(_forced.values())[-1] == "triton" if _forced else _has_triton_matmul(x.device)):
+        return None
+    if not all(sizes) or sizes[0] > _MOST_FUSED_ROWS or sizes[1] % 8 or x.dtype == torch.float64:
+        return None
+    return cast(MaskedMatmul, load("triton", x.device))
 
 
 @contextmanager

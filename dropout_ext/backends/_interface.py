@@ -7,6 +7,7 @@ from torch import Tensor
 from .._keys import Key
 from .._layout import Geometry
 from .._noise import Noise
+from ._connections import Connections, Gradients
 
 
 class Fusion(NamedTuple):
@@ -32,3 +33,17 @@ class Backend(Protocol):
         fusion: Fusion | None,
     ) -> None:
         """Writes ``out``, which may be ``x``. Samples of ``x`` are ``x_stride`` elements apart."""
+
+    def dropconnect(self, call: Connections) -> Tensor:
+        """The linear layer with a mask for each row."""
+
+    def dropconnect_backward(self, call: Connections, grad_out: Tensor) -> Gradients: ...
+
+
+class MaskedMatmul(Protocol):
+    """Matmuls with one mask on the weight, for the sizes that `masked_matmul_for` accepts."""
+
+    def masked_matmul(self, call: Connections) -> Tensor: ...
+
+    def masked_matmul_backward(self, call: Connections, grad_out: Tensor) -> tuple[Tensor | None, Tensor | None]:
+        """The gradients for x and the weight."""

@@ -12,6 +12,7 @@ from .._keys import Key
 from .._layout import Geometry
 from .._noise import Noise
 from .._plain import DTYPES
+from ._connections import Connections, Gradients, gpu_slices, gradient_partials, new_partials, total, totals
 from ._interface import Fusion
 
 _NO_FUSION = (0, 0, 1, 0, False)
@@ -30,8 +31,21 @@ def _pack_fusion(fusion: Fusion) -> tuple[int, int, int, int, bool]:
     return bias_address, 0 if other is None else other.data_ptr(), width, ACTIVATIONS[activation], backward
 
 
+def _address(tensor: Tensor | None) -> int | None:
+    return None if tensor is None else tensor.data_ptr()
+
+
+def _pack_connections(call: Connections, dtype: torch.dtype) -> tuple:
+    return _address(call.x), _address(call.weight), _address(call.bias), DTYPES[dtype], pack_key(call.key), *call[4:]
+
+
+def _pack_partials(partials: Tensor | None) -> tuple[int | None, int]:
+    return _address(partials), 0 if partials is None else partials.shape[0]
+
+
 class _Native:
     module: Any
+    sliced: bool  # whether DropConnect's sums are cut into slices
 
     def place(self, x: Tensor) -> Any:
         """Where the kernel runs: the last argument of every function of the module."""
@@ -60,8 +74,24 @@ class _Native:
         )
         self.module.noise(call, self.place(x))
 
+    def dropconnect(self, call: Connections) -> Tensor:
+        x = call.x
+        assert x is not None
+        slices = gpu_slices(call.rows * call.out_features, call.row_blocks) if self.sliced else 1
+        out = new_partials(x, slices, call.rows, call.out_features)
+        self.module.dropconnect(_pack_connections(call, x.dtype), _pack_partials(out), self.place(x))
+        return total(out, x.dtype)
+
+    def dropconnect_backward(self, call: Connections, grad_out: Tensor) -> Gradients:
+        partials = for_x, for_weight, for_bias = gradient_partials(call, grad_out, self.sliced)
+        gradients = grad_out.data_ptr(), _pack_partials(for_x), _pack_partials(for_weight), _address(for_bias)
+        self.module.dropconnect_backward(_pack_connections(call, grad_out.dtype), gradients, self.place(grad_out))
+        return totals(partials, grad_out.dtype)
+
 
 class Cpu(_Native):
+    sliced = False
+
     def __init__(self) -> None:
         self.module = importlib.import_module("dropout_ext._cpu")
         if cap := os.environ.get("DROPOUT_EXT_ISA"):
@@ -76,6 +106,8 @@ class Cpu(_Native):
 
 
 class Cuda(_Native):
+    sliced = True
+
     def __init__(self, device: torch.device) -> None:
         if torch.version.hip:
             raise RuntimeError("this is a ROCm build of PyTorch")

@@ -10,6 +10,8 @@ from .._layout import Geometry
 from .._noise import Noise
 from ..kernels.noise import noise_kernel
 from ._interface import Fusion
+from ._triton_dropconnect import TritonDropConnect
+from ._triton_launch import key_arguments, start
 
 _WARPS = 4
 # Each thread has four 16-byte loads in flight.
@@ -18,12 +20,7 @@ _PACKS = _WARPS * 32 * 4
 _LARGEST_INT32_SIZE = 2**31 - 2**16
 
 
-def key_arguments(key: Key) -> tuple[Tensor | None, int, int, bool]:
-    """The arguments of `kernels.stream.load_key`: keys, seed, offset and PER_SAMPLE."""
-    return (None, key[0], key[1], False) if isinstance(key, list) else (key, 0, 0, key.dim() == 2)
-
-
-class Triton:
+class Triton(TritonDropConnect):
     def __init__(self, device: torch.device) -> None:
         if device.type != "cuda" and not (device.type == "cpu" and triton.knobs.runtime.interpret):
             raise RuntimeError("it needs a GPU tensor, or TRITON_INTERPRET=1 for a CPU one")
@@ -50,34 +47,32 @@ class Triton:
         if lengths % width or (shape == "runs" and repeat < width):
             width = 1
         programs = -(-size // (_PACKS * width)) * samples
-        if programs >= 2**31:
-            raise ValueError(f"the call needs {programs} thread blocks; the limit is 2**31 - 1")
-
-        with torch.cuda.device(x.get_device()):  # Triton launches on the current device
-            noise_kernel[(programs,)](
-                x,
-                out,
-                bias,
-                other,
-                keys,
-                seed,
-                offset,
-                *noise[1:],
-                samples,
-                size,
-                x_stride,
-                repeat * inner,
-                inner,
-                bias_size,
-                SEVERAL=samples > 1,
-                PER_SAMPLE=per_sample,
-                DISTRIBUTION=noise.distribution,
-                SHAPE=shape,
-                BACKWARD=backward,
-                ACTIVATION=activation,
-                INDEX=tl.int32 if size <= _LARGEST_INT32_SIZE else tl.int64,
-                WIDTH=width,
-                PACKS=_PACKS,
-                RAGGED=size % width != 0,
-                num_warps=_WARPS,
-            )
+        start(
+            noise_kernel,
+            (programs,),
+            x,
+            out,
+            bias,
+            other,
+            keys,
+            seed,
+            offset,
+            *noise[1:],
+            samples,
+            size,
+            x_stride,
+            repeat * inner,
+            inner,
+            bias_size,
+            SEVERAL=samples > 1,
+            PER_SAMPLE=per_sample,
+            DISTRIBUTION=noise.distribution,
+            SHAPE=shape,
+            BACKWARD=backward,
+            ACTIVATION=activation,
+            INDEX=tl.int32 if size <= _LARGEST_INT32_SIZE else tl.int64,
+            WIDTH=width,
+            PACKS=_PACKS,
+            RAGGED=size % width != 0,
+            num_warps=_WARPS,
+        )

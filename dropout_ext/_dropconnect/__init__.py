@@ -1,0 +1,1 @@
+"""DropConnect between the public function and the backends: launches, operators and autograd."""
