@@ -9,7 +9,8 @@ from torch import Tensor
 from . import _stream
 from ._launch import launch
 from ._layout import Walk, layout_of
-from ._noise import noise_of
+from ._noise import check_strength, noise_of
+from ._plain import DTYPES
 from .backends import Fusion
 
 library = torch.library.Library("dropout_ext", "DEF")
@@ -35,6 +36,11 @@ def _run(x: Tensor, key: Tensor, kind: str, p: float, walk: Walk, fusion: Fusion
     # These operators are public, and what they pass on becomes raw pointers.
     if key.dtype != torch.int64 or key.shape not in ((2,), (*x.shape[: walk.sampled], 2)):
         raise ValueError(f"a key of {key.dtype} {tuple(key.shape)} does not suit x of shape {tuple(x.shape)}")
+    if walk.sampled and walk.order[:1] != (0,):
+        raise ValueError(f"samples have to be outermost, but the order is {walk.order}")
+    if x.dtype not in DTYPES:
+        raise ValueError(f"x has to be one of {list(DTYPES)}, but is {x.dtype}")
+    check_strength(kind, p)
     out = _output(x, walk.order)
     return launch(x, key, noise_of(kind, p), layout_of(x.shape, walk), out, fusion) if x.numel() else out
 

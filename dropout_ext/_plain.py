@@ -61,3 +61,11 @@ def why_unsupported(x: Tensor) -> str | None:
     if x.dtype not in DTYPES:
         return f"a tensor of dtype {x.dtype}"
     return None
+
+
+def check_supported(x: Tensor) -> None:
+    if (reason := why_unsupported(x)) is not None:
+        raise RuntimeError(
+            f"dropout_ext's kernels cannot take {reason}, and PyTorch has no function for this call: "
+            "they take strided float32, float64, float16 and bfloat16 tensors"
+        )

@@ -12,7 +12,7 @@ from ._keys import check_source, draw_key_tensor, plain_key
 from ._launch import launch
 from ._layout import Dims, fits, in_order, plan
 from ._noise import noise_of
-from ._plain import DTYPES, is_plain, is_plain_tensor, why_unsupported
+from ._plain import DTYPES, check_supported, is_plain, is_plain_tensor, why_unsupported
 from ._traced import traced_fused, traced_noise
 
 # PyTorch's function for the same noise, called as (input, p, training, inplace).
@@ -92,11 +92,9 @@ def belongs_to_torch(x: Tensor) -> bool:
 
 def traced_key(x: Tensor, key: Tensor | None, generator: Generator | None) -> Tensor | None:
     """Readies a call for the traced route. None leaves the key to be drawn inside the graph."""
-    if (reason := why_unsupported(x)) is not None:
-        raise RuntimeError(
-            f"dropout_ext's kernels cannot take {reason}, and PyTorch has no function for this call: "
-            "they take strided float32, float64, float16 and bfloat16 tensors"
-        )
+    check_supported(x)
+    if key is not None and key.is_meta and not x.is_meta:
+        raise ValueError(f"key is on meta, so it has no value, but x is on {x.device}")
     if is_compiling():
         from . import _dynamo  # noqa: F401 (Dynamo runs the import as it traces)
     return key if generator is None else draw_key_tensor(x.device, generator)

@@ -1,6 +1,10 @@
 """The route for calls that are not plain. Dynamo puts these functions in its graph without looking inside."""
 
+from typing import Any
+
+import torch
 from torch import Tensor
+from torch._C._functorch import TransformType, peek_interpreter_stack
 
 from ._activations import activate
 from ._autograd import TracedNoise
@@ -16,11 +20,18 @@ def _walk(x: Tensor, shared: Dims, sampled: bool, keyed: bool, biased: bool) -> 
     return choose_walk(x.shape, order, shared, sampled, keyed, biased)
 
 
+def _noise(*arguments: Any) -> Tensor:
+    transform = peek_interpreter_stack()
+    if transform is not None and transform.key() == TransformType.Functionalize:  # which refuses any Function
+        return torch.ops.dropout_ext.noise(*arguments)
+    return TracedNoise.apply(*arguments)
+
+
 def traced_noise(
     x: Tensor, key: Tensor | None, keyed: bool, kind: str, p: float, shared: Dims, sampled: bool
 ) -> Tensor:
     walk, restore = _walk(x, tuple(shared), sampled, keyed, False)
-    out = TracedNoise.apply(x, draw_key_tensor(x.device) if key is None else key, kind, float(p), *walk)
+    out = _noise(x, draw_key_tensor(x.device) if key is None else key, kind, float(p), *walk)
     return out if restore is None else in_order(out, restore)
 
 
@@ -36,7 +47,7 @@ def traced_fused(
     walk, restore = _walk(x, (), False, keyed, bias is not None)
     key = draw_key_tensor(x.device) if key is None else key
     if is_transformed():  # each part has its own rules for vmap and jvp
-        out = TracedNoise.apply(activate(x, bias, activation), key, "bernoulli", float(p), *walk)
+        out = _noise(activate(x, bias, activation), key, "bernoulli", float(p), *walk)
         out = out if residual is None else out + residual
     else:
         out = Fused.apply(x, bias, residual, (key, float(p), walk, None, activation))

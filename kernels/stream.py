@@ -22,8 +22,8 @@ def load_key(keys, seed, offset, sample, PER_SAMPLE: tl.constexpr):
         if keys is not None:
             seed = tl.load(keys)
             offset = tl.load(keys + 1)
-        offset = offset.to(tl.int64) + sample
-    return seed.to(tl.int64), offset
+        offset = offset.to(tl.uint64) + sample.to(tl.uint64)
+    return seed.to(tl.uint64), offset.to(tl.uint64)
 
 
 @triton.jit

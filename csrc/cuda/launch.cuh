@@ -36,9 +36,9 @@ class DeviceGuard {
   int device_, previous_;
 };
 
-// Without the second bound, the assembler spills a few registers to fit one more block.
+// No __launch_bounds__: with them the assembler either spills or takes half as many registers again.
 template <class Kernel>
-__global__ void __launch_bounds__(Kernel::kThreads, 1) run(const __grid_constant__ Kernel kernel) {
+__global__ void run(const __grid_constant__ Kernel kernel) {
   kernel(blockIdx.x, threadIdx.x);
 }
 

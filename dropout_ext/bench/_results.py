@@ -27,6 +27,10 @@ class Result:
             return theirs.device_seconds / ours.device_seconds
         return theirs.seconds / ours.seconds
 
+    def speedup_over_best(self) -> float:
+        """Over the fastest contender that runs on PyTorch alone."""
+        return min(self.speedup(name) for name in self.timings if "torch" in name)
+
 
 def save_results(path: str | Path, results: list[Result], device: torch.device) -> None:
     """Writes one result a line, so that a new run is a readable diff."""

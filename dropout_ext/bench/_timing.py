@@ -2,7 +2,8 @@
 
 import statistics
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 
 import torch
@@ -47,13 +48,25 @@ def _on_device(call: Call, count: int, wall: float, device: torch.device) -> flo
     return start.elapsed_time(end) / 1e3 / count
 
 
-def time_interleaved(calls: Mapping[str, Call], device: torch.device, seconds: float = 0.1) -> dict[str, Timing]:
+def time_interleaved(
+    calls: Mapping[str, Call],
+    device: torch.device,
+    seconds: float = 0.1,
+    contexts: Mapping[str, Callable[[], AbstractContextManager]] | None = None,
+) -> dict[str, Timing]:
     """Warms each call up, then times them in turn for several rounds, about ``seconds`` each in all.
 
-    Taking turns spreads any drift of the machine over all contenders alike.
+    Taking turns spreads any drift of the machine over all contenders alike. A contender's context, if it has one,
+    is open during its turns.
     """
+
+    def turns() -> Iterator[tuple[str, Call]]:
+        for name, call in calls.items():
+            with (contexts or {}).get(name, nullcontext)():
+                yield name, call
+
     counts = {}
-    for name, call in calls.items():
+    for name, call in turns():
         _wall(call, 1, device)  # compiles and loads
         counts[name] = 1
         while (taken := _wall(call, counts[name], device) * counts[name]) < seconds / _ROUNDS / 4:
@@ -63,7 +76,7 @@ def time_interleaved(calls: Mapping[str, Call], device: torch.device, seconds: f
     walls: dict[str, list[float]] = {name: [] for name in calls}
     on_device: dict[str, list[float]] = {name: [] for name in calls}
     for _ in range(_ROUNDS):
-        for name, call in calls.items():
+        for name, call in turns():
             if counts[name] > 1:
                 call()  # or the first call would pay for the caches and the heap that the last contender left
             walls[name].append(_wall(call, counts[name], device))

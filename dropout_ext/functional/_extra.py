@@ -6,6 +6,7 @@ from torch import Generator, Tensor
 
 from .._layout import checked_dims
 from .._noise import check_strength
+from .._plain import check_supported
 from .._route import apply_noise
 from ._overridable import overridable
 
@@ -111,6 +112,7 @@ def mc_dropout(
         raise TypeError(f"samples has to be an integer, but got {samples!r}")
     if not 1 <= samples < 2**31:
         raise ValueError(f"samples has to be in [1, 2**31), but got {samples}")
+    check_supported(x)
     shared = tuple(dim + 1 for dim in checked_dims(shared_dims, x.dim()))
     copies = x.expand(samples, *x.shape)
     return copies.clone() if p == 0 else apply_noise(copies, kind, p, shared, False, key, generator, None, True)

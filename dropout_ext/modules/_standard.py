@@ -5,6 +5,7 @@ compiles only the branch of ``forward`` that calls PyTorch's function.
 """
 
 from collections.abc import Sequence
+from typing import cast
 
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -18,7 +19,7 @@ from ._base import LeafModule
 class Dropout(LeafModule, nn.Dropout):
     """``nn.Dropout`` on fused kernels. ``shared_dims`` and ``mode`` are as for `functional.dropout`."""
 
-    shared_dims: tuple[int, ...] = ()
+    shared_dims = cast(tuple[int, ...], ())  # TorchScript cannot read that annotation
     mode = "upscale_in_train"
 
     def __init__(

@@ -1,0 +1,167 @@
+"""One benchmark case: its inputs, its contenders, and its measurement."""
+
+import itertools
+import math
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+import dropout_ext as dx
+
+from ._operations import Function, operations
+from ._results import Result
+from ._timing import Call, time_interleaved
+
+DTYPES = ("float32", "bfloat16", "float16", "float64")
+LAYOUTS = ("contiguous", "channels_last", "transposed", "sliced")
+PASSES = ("forward", "backward", "eval")  # "backward" includes the forward pass
+INTERFACES = ("module", "function", "patch", "compiled")
+
+# Enough inputs to leave a GPU's L2 behind, unless they are so small that only the launch matters.
+_ROTATED_BYTES = 256 << 20
+_MOST_ROTATED = 64
+
+
+@dataclass(frozen=True)
+class Case:
+    op: str
+    shape: tuple[int, ...]
+    dtype: str = "float32"
+    layout: str = "contiguous"
+    passes: str = "forward"
+    interface: str = "module"
+
+    def labels(self) -> dict[str, str]:
+        passes = "forward + backward" if self.passes == "backward" else self.passes
+        interface = "function" if self.interface == "module" and self.op == "mc" else self.interface
+        shape = "x".join(map(str, self.shape))
+        return {
+            "op": self.op,
+            "shape": shape,
+            "dtype": self.dtype,
+            "layout": self.layout,
+            "pass": passes,
+            "through": interface,
+        }
+
+    def exists(self) -> bool:
+        """Whether the operation can be called this way."""
+        operation, rank = operations()[self.op], len(self.shape)
+        return (
+            rank in (operation.ranks or (rank,))
+            and (self.layout != "channels_last" or rank >= 3)
+            and (self.layout != "transposed" or rank >= 2)
+            and (self.interface != "patch" or operation.patchable)
+            and (self.passes != "eval" or (operation.patchable and self.interface != "function"))
+        )
+
+
+def _tensor(case: Case, shape: tuple[int, ...], device: torch.device, layout: str) -> Tensor:
+    def values(*sizes: int) -> Tensor:
+        return torch.empty(sizes, dtype=getattr(torch, case.dtype), device=device).uniform_(-1, 1)
+
+    if layout == "channels_last":
+        return values(shape[0], *shape[2:], shape[1]).movedim(-1, 1)
+    if layout == "transposed":
+        return values(*shape[:-2], shape[-1], shape[-2]).mT
+    if layout == "sliced":  # as from a fused query, key and value projection
+        return values(*shape[:-1], 2 * shape[-1])[..., : shape[-1]]
+    return values(*shape)
+
+
+def _inputs(case: Case, device: torch.device) -> list[Tensor]:
+    tensors = [
+        _tensor(case, case.shape[-dims:], device, "contiguous")
+        if dims
+        else _tensor(case, case.shape, device, case.layout)
+        for dims in (None, *operations()[case.op].more_inputs)
+    ]
+    return [tensor.requires_grad_(case.passes == "backward") for tensor in tensors]
+
+
+def contenders(case: Case, compiled: bool) -> dict[str, Function]:
+    """Ours first. The copy moves as many bytes as plain dropout must."""
+    operation = operations()[case.op]
+    ours = operation.function if case.interface == "function" else operation.module or operation.function
+    functions = {"ours": operation.stock if case.interface == "patch" else ours, "torch": operation.stock}
+    functions |= operation.peers
+    if case.passes == "eval":
+        return {name: function.eval() for name, function in functions.items() if isinstance(function, nn.Module)}
+    if case.op == "dropout_inplace" and case.passes == "backward":  # a leaf cannot be overwritten
+        functions = {name: lambda x, f=function: f(x.clone()) for name, function in functions.items()}
+    if compiled or case.interface == "compiled":
+        torch.compiler.reset()
+        functions["compiled torch"] = torch.compile(functions["torch"], dynamic=False)
+    if case.interface == "compiled":
+        functions["ours"] = torch.compile(functions["ours"], dynamic=False)
+        del functions["torch"]
+    if operation.outputs > 1:
+        return functions | {"copy": lambda x: x.expand(operation.outputs, *x.shape) * 2}
+    return functions | {"copy": lambda x, *_: x * 2}
+
+
+def calls(case: Case, device: torch.device, compiled: bool = False) -> dict[str, Call]:
+    """Each contender with its inputs bound."""
+    inputs = [_inputs(case, device)]
+    if device.type == "cuda":
+        inputs += [_inputs(case, device) for _ in range(min(_MOST_ROTATED, _ROTATED_BYTES // inputs[0][0].nbytes))]
+    rotation = itertools.cycle(inputs)
+    functions = contenders(case, compiled)
+    if case.passes != "backward":
+        return {name: lambda f=function: f(*next(rotation)) for name, function in functions.items()}  # type: ignore[misc]
+
+    grad_out = torch.ones_like(functions["copy"](*inputs[0]))
+
+    def both_passes(function: Function) -> Call:
+        def call() -> object:
+            tensors = next(rotation)
+            return torch.autograd.grad(function(*tensors), tensors, grad_out, allow_unused=True)
+
+        return call
+
+    return {name: both_passes(function) for name, function in functions.items()}
+
+
+def saved_bytes(forward: Callable[[], object]) -> int:
+    """The bytes of the distinct storages that autograd keeps for the backward pass."""
+    storages = {}
+
+    def pack(tensor: Tensor) -> Tensor:
+        storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor.detach()
+
+    with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
+        forward()
+    return sum(storages.values())
+
+
+def our_context(case: Case, backend: str | None = None) -> AbstractContextManager:
+    stack = ExitStack()
+    if case.interface == "patch":
+        stack.enter_context(dx.patch())
+    if backend is not None:
+        stack.enter_context(dx.use_backend(backend))
+    return stack
+
+
+def measure(case: Case, device: torch.device, seconds: float, compiled: bool, backend: str | None) -> Result:
+    timings = time_interleaved(
+        calls(case, device, compiled), device, seconds, {"ours": lambda: our_context(case, backend)}
+    )
+    labels = case.labels() | ({"backend": backend} if backend else {})
+    if case.passes == "eval":
+        return Result(labels, timings)
+
+    operation = operations()[case.op]
+    tensors = 1 + operation.outputs + operation.more_inputs.count(None)
+    moved = math.prod(case.shape) * getattr(torch, case.dtype).itemsize * tensors * (1 + (case.passes == "backward"))
+    figures = {"GB/s": moved / (timings["ours"].device_seconds or timings["ours"].seconds) / 1e9}
+    if case.passes == "backward" and case.interface != "compiled":
+        functions, inputs = contenders(case, False), _inputs(case, device)
+        with our_context(case):
+            figures["saved bytes"] = saved_bytes(lambda: functions["ours"](*inputs))
+        figures["torch saves"] = saved_bytes(lambda: functions["torch"](*inputs))
+    return Result(labels, timings, figures)

@@ -1,0 +1,110 @@
+"""``python -m dropout_ext bench``."""
+
+import argparse
+import math
+from pathlib import Path
+
+import torch
+from tqdm import tqdm
+
+from .. import backends
+from .._info import environment
+from . import _suites
+from ._case import DTYPES, INTERFACES, LAYOUTS, PASSES, Case, measure
+from ._operations import operations
+from ._results import Result, load_results, save_results
+from ._table import table
+
+_MOST_ELEMENTS = 2**30
+# A shape for each rank that some operation needs.
+_SHAPES = {3: (32, 128, 256), 4: (16, 64, 32, 32), 5: (8, 32, 16, 16, 16)}
+
+
+def _shape(text: str) -> tuple[int, ...]:
+    sizes = text.replace(",", "x").split("x")
+    if not all(size.isdecimal() and int(size) > 0 for size in sizes):
+        raise argparse.ArgumentTypeError(f"a shape is positive sizes such as 64x1024, not {text!r}")
+    return tuple(map(int, sizes))
+
+
+def _positive(text: str) -> float:
+    if not 0 < float(text) < math.inf:
+        raise argparse.ArgumentTypeError(f"has to be positive, not {text}")
+    return float(text)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    cases = parser.add_argument_group(
+        "cases", "Each of these narrows the suite. A shape, or no match, makes new cases."
+    )
+    cases.add_argument("--suite", choices=["default", "full", "gpu", "sweep"], default="default")
+    cases.add_argument("--op", nargs="+", choices=list(operations()))
+    cases.add_argument("--shape", nargs="+", type=_shape, help="such as 64x1024")
+    cases.add_argument("--dtype", nargs="+", choices=DTYPES)
+    cases.add_argument("--layout", nargs="+", choices=LAYOUTS)
+    cases.add_argument("--pass", dest="passes", nargs="+", choices=PASSES, help="backward includes forward")
+    cases.add_argument("--through", dest="interface", nargs="+", choices=INTERFACES)
+    cases.add_argument("--seed", type=int, default=0, help="draws the sweep's cases")
+    cases.add_argument("--count", type=int, default=130, help="cases in the sweep")
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu")
+    parser.add_argument("--backend", choices=backends.NAMES, help="instead of the device's default")
+    parser.add_argument("--compile", action="store_true", help="also time PyTorch under torch.compile")
+    parser.add_argument("--seconds", type=_positive, default=0.2, help="for each contender in each case")
+    parser.add_argument("--json", type=Path, help="save the results")
+    parser.add_argument("--chart", type=Path, help="save a picture (needs matplotlib)")
+    parser.add_argument("--load", type=Path, help="show saved results instead of measuring")
+
+
+def _cases(options: argparse.Namespace) -> list[Case]:
+    chosen = {name: getattr(options, name) for name in ("op", "dtype", "layout", "passes", "interface")}
+    if not options.shape:
+        sweep = options.suite == "sweep"
+        suite = _suites.sweep(options.seed, options.count) if sweep else getattr(_suites, options.suite)()
+        matches = [c for c in suite if all(not wanted or getattr(c, name) in wanted for name, wanted in chosen.items())]
+        if matches and all({getattr(c, name) for c in matches} >= set(wanted or ()) for name, wanted in chosen.items()):
+            return matches
+
+    cases = []
+    names = {"dtype": "dtypes", "layout": "layouts", "passes": "passes", "interface": "interfaces"}
+    axes = {names[name]: wanted for name, wanted in chosen.items() if wanted and name != "op"}
+    for op in options.op or ["dropout"]:
+        ranks = operations()[op].ranks or (4,)
+        shapes = options.shape or [(4, 16, 16, 16) if op == "mc" else _SHAPES[4 if 4 in ranks else ranks[0]]]
+        if (elements := max(map(math.prod, shapes)) * operations()[op].outputs) > _MOST_ELEMENTS:
+            raise ValueError(f"{op} would write {elements:,} elements; the limit is {_MOST_ELEMENTS:,}")
+        cases += _suites.grid([op], shapes, **axes)
+    if not cases:
+        asked = {name: wanted for name, wanted in (chosen | {"shape": options.shape}).items() if wanted}
+        raise ValueError(f"no operation can be called with {asked}")
+    return cases
+
+
+def _measured(options: argparse.Namespace) -> tuple[dict[str, str], list[Result]]:
+    if options.device == "cuda" and not torch.cuda.is_available():
+        raise ValueError("--device cuda: PyTorch sees no GPU")
+    device = torch.empty(0, device=options.device).device
+    if options.backend and (reason := backends.why_unavailable(options.backend, device)):
+        raise ValueError(f"the {options.backend} backend cannot run on {device}: {reason}")
+    results = []
+    for case in (progress := tqdm(_cases(options), unit="case", leave=False)):
+        progress.set_postfix_str(f"{case.op} {case.labels()['shape']}")
+        results.append(measure(case, device, options.seconds, options.compile, options.backend))
+        if options.json:  # after each case, so that an interrupted run keeps what it has
+            save_results(options.json, results, device)
+    return environment(device), results
+
+
+def run(options: argparse.Namespace) -> None:
+    if options.load and options.json:
+        raise ValueError("--load measures nothing, so there is nothing for --json to save")
+    if options.chart:
+        from ._chart import save_chart  # before measuring, in case matplotlib is missing
+
+        options.chart.parent.mkdir(parents=True, exist_ok=True)
+    facts, results = load_results(options.load) if options.load else _measured(options)
+    if options.suite == "sweep":
+        results.sort(key=Result.speedup_over_best)
+    print(", ".join(f"{name} {value}" for name, value in facts.items()), table(results), sep="\n\n")
+    print('\n"vs" is the other contender\'s time over ours, so above 1x ours is faster.')
+    if options.chart:
+        save_chart(options.chart, results, facts)

@@ -1,0 +1,86 @@
+"""What is timed: each feature, and the quickest way to the same result in plain PyTorch."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+import dropout_ext as dx
+import dropout_ext.functional as DF
+
+P = 0.1
+SAMPLES = 64
+_SPREAD = (P / (1 - P)) ** 0.5
+
+Function = Callable[..., Tensor]
+
+
+@dataclass(frozen=True)
+class Operation:
+    function: Function
+    module: Function | None
+    stock: Function
+    ranks: tuple[int, ...] | None = None  # those it takes, if not all
+    patchable: bool = False  # `stock` runs our kernel under `patch`
+    peers: dict[str, Function] = field(default_factory=dict)
+    # Inputs after x, as the number of x's last dimensions that each has; None is all.
+    more_inputs: tuple[int | None, ...] = ()
+    outputs: int = 1  # tensors of x's size that it writes
+
+
+def _standard(name: str, module: str, ranks: tuple[int, ...] | None = None, **options: bool) -> Operation:
+    function = partial(getattr(DF, name), p=P, training=True, **options)
+    return Operation(function, getattr(dx, module)(P, **options), getattr(nn, module)(P, **options), ranks, True)
+
+
+def _drop_path(x: Tensor) -> Tensor:
+    return x * x.new_empty(len(x), *[1] * (x.dim() - 1)).bernoulli_(1 - P).div_(1 - P)
+
+
+def _chain(dropout: Function) -> Function:
+    return lambda x, bias, residual: residual + dropout(F.gelu(x + bias), P)
+
+
+def operations() -> dict[str, Operation]:
+    """Made afresh for each case, since eval mode changes the modules."""
+    half_width = 3**0.5 * _SPREAD
+    return {
+        "dropout": _standard("dropout", "Dropout"),
+        "dropout_inplace": _standard("dropout", "Dropout", inplace=True),
+        "dropout1d": _standard("dropout1d", "Dropout1d", (3,)),
+        "dropout2d": _standard("dropout2d", "Dropout2d", (4,)),
+        "dropout3d": _standard("dropout3d", "Dropout3d", (5,)),
+        "alpha": _standard("alpha_dropout", "AlphaDropout"),
+        "feature_alpha": _standard("feature_alpha_dropout", "FeatureAlphaDropout", (3, 4, 5)),
+        "gaussian": Operation(
+            partial(DF.gaussian_dropout, p=P),
+            dx.GaussianDropout(P),
+            lambda x: x * torch.empty_like(x).normal_(1, _SPREAD),
+        ),
+        "uniform": Operation(
+            partial(DF.uniform_dropout, p=P),
+            dx.UniformDropout(P),
+            lambda x: x * torch.empty_like(x).uniform_(1 - half_width, 1 + half_width),
+        ),
+        "gaussian_noise": Operation(
+            partial(DF.gaussian_noise, std=P), dx.GaussianNoise(P), lambda x: x.add(torch.randn_like(x), alpha=P)
+        ),
+        "drop_path": Operation(partial(DF.drop_path, p=P), dx.DropPath(P), _drop_path, (2, 3, 4, 5)),
+        "fused": Operation(
+            lambda x, bias, residual: DF.fused_dropout(x, P, bias=bias, activation="gelu", residual=residual),
+            dx.FusedDropout(P, "gelu"),
+            _chain(F.dropout),
+            peers={"our dropout in a chain": _chain(DF.dropout)},
+            more_inputs=(1, None),
+        ),
+        "mc": Operation(
+            partial(DF.mc_dropout, p=P, samples=SAMPLES),
+            None,
+            lambda x: torch.stack([F.dropout(x, P) for _ in range(SAMPLES)]),
+            peers={"torch on an expanded x": lambda x: F.dropout(x.expand(SAMPLES, *x.shape), P)},
+            outputs=SAMPLES,
+        ),
+    }

@@ -1,0 +1,112 @@
+"""torch.compile with Inductor. Many operations share each graph, since a compilation takes seconds."""
+
+import pytest
+import torch
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch.utils.checkpoint import checkpoint
+
+import dropout_ext as dx
+import dropout_ext.functional as DF
+
+from ..oracle import saved_bytes
+from ..test_randomness import independent
+from .operations import ALL, LINEAR, SHAPE, value_and_gradient
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+pytestmark = pytest.mark.gpu
+
+
+@pytest.fixture(autouse=True)
+def _fresh():
+    torch.compiler.reset()
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_keyed_values_and_gradients_equal_eager(dynamic):
+    def everything(x, key, step):
+        return torch.stack([operation(x, key=dx.fold_in(key, step)) for operation in ALL.values()])
+
+    counter = CompileCounterWithBackend("inductor")
+    compiled = torch.compile(everything, fullgraph=True, dynamic=dynamic, backend=counter)
+    key = dx.make_key(1, device=DEVICE)
+    for step, shape in [(8, (24, 3, 4, 5)), (9, (11, 4, 6, 7))][: 1 + dynamic]:
+        x = torch.randn(shape, device=DEVICE)
+        results = (value_and_gradient(lambda x, f=f, n=step: f(x, key, n), x) for f in (compiled, everything))
+        torch.testing.assert_close(*results, rtol=1e-5, atol=1e-4)
+    assert counter.frame_count == 1
+
+
+@pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last])
+def test_drawn_masks_match_their_gradients(memory_format):
+    compiled = torch.compile(lambda xs: [f(x) for f, x in zip(LINEAR.values(), xs, strict=True)], fullgraph=True)
+    xs = [torch.ones(SHAPE, device=DEVICE).contiguous(memory_format=memory_format).requires_grad_() for _ in LINEAR]
+    ys = compiled(xs)
+    assert ys[0].stride() == xs[0].stride()
+    for y, grad in zip(ys, torch.autograd.grad([y.sum() for y in ys], xs), strict=True):
+        torch.testing.assert_close(grad, y)
+        assert y.std() > 0.1
+
+
+def test_masks_are_independent_and_follow_the_seed():
+    module = dx.Dropout()
+    compiled = torch.compile(lambda x: (module(x), module(x)), fullgraph=True)
+    x = torch.ones(2**16, device=DEVICE)
+    torch.manual_seed(1)
+    first, second = compiled(x), compiled(x)
+    assert independent(*first)
+    assert independent(first[0], second[0])
+    torch.manual_seed(1)
+    assert torch.equal(compiled(x)[0], first[0])
+    module.eval()
+    assert torch.equal(compiled(x)[0], x)
+
+
+def test_only_the_key_is_saved(launches):
+    x = torch.ones(64, 64, device=DEVICE, requires_grad=True)
+    plain = torch.compile(lambda x: DF.fused_dropout(DF.dropout(x + 1), residual=x), fullgraph=True)
+    assert 0 < saved_bytes(lambda: plain(x))[1] <= 64
+    assert len(launches) == 2
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("inside", [False, True])
+def test_checkpoint(reentrant, inside):
+    def block(x):
+        return DF.dropout(DF.fused_dropout(x, activation="relu")) ** 2 / 2
+
+    x = torch.ones(256, device=DEVICE, requires_grad=True)
+    if inside:
+        y = torch.compile(lambda x: checkpoint(block, x, use_reentrant=reentrant), fullgraph=True)(x)
+    else:
+        # Compiled for one grad mode and again for the other, which PyTorch's own dropout survives too.
+        y = checkpoint(torch.compile(block, fullgraph=True), x, use_reentrant=reentrant)
+    y.sum().backward()
+    assert torch.equal(x.grad, 2 * y)
+    assert y.any()
+
+
+def test_transforms_inside_the_graph():
+    def noisy(x):
+        y = DF.fused_dropout(DF.dropout(x), activation="relu")
+        return y.sum(), y
+
+    def transformed(x):
+        return torch.func.grad(noisy, has_aux=True)(x), torch.vmap(DF.dropout, randomness="different")(x.expand(2, -1))
+
+    (grad, y), rows = torch.compile(transformed, fullgraph=True)(torch.ones(256, device=DEVICE))
+    assert torch.equal(grad, y)
+    assert y.any()
+    assert not torch.equal(*rows)
+
+
+def test_p_may_change_between_calls():
+    module, x = dx.Dropout(), torch.ones(256, device=DEVICE)
+    compiled = torch.compile(module, fullgraph=True, backend="aot_eager")
+    for module.p in (0.5, 0.75, 0.875):
+        assert compiled(x).max() == 1 / (1 - module.p)
+
+
+def test_an_input_changed_in_place():
+    x = torch.ones(256, device=DEVICE)
+    torch.compile(dx.Dropout(inplace=True), fullgraph=True)(x)
+    assert x.unique().tolist() == [0, 2]

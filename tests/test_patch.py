@@ -1,0 +1,129 @@
+import contextlib
+import subprocess
+import sys
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import dropout_ext as dx
+import dropout_ext.functional as DF
+
+
+def seeded(function, *arguments):
+    torch.manual_seed(4)
+    return function(*arguments)
+
+
+@pytest.mark.parametrize("context", [contextlib.nullcontext, torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("inplace", [False, True])
+@pytest.mark.parametrize(
+    ("name", "rank"),
+    [
+        ("dropout", 2),
+        ("dropout1d", 2),
+        ("dropout2d", 4),
+        ("dropout3d", 4),
+        ("alpha_dropout", 1),
+        ("feature_alpha_dropout", 3),
+    ],
+)
+def test_each_function_becomes_ours(name, rank, inplace, context):
+    with context():
+        x = torch.randn((9, 5, 3, 2)[:rank])
+        wanted = seeded(getattr(DF, name), x, 0.4, True)
+        with dx.patch():
+            out = seeded(getattr(F, name), x, 0.4, True, inplace)
+    assert torch.equal(out, wanted)
+    assert (out is x) == inplace
+
+
+@pytest.mark.parametrize("inplace", [False, True])
+def test_gradients(device, inplace, launches):
+    x = torch.ones(256, device=device, requires_grad=True)
+    with dx.patch():
+        y = nn.Dropout(inplace=inplace)(x.clone())
+    y.sum().backward()
+    assert torch.equal(x.grad, y)
+    assert len(launches) == 2
+
+
+@pytest.mark.parametrize(
+    ("call", "sites"),
+    [
+        (lambda x: F.scaled_dot_product_attention(x, x, x, dropout_p=0.1), 1),
+        (lambda x: nn.MultiheadAttention(8, 2, dropout=0.1)(x, x, x), 1),
+        (lambda x: nn.TransformerEncoderLayer(8, 2, 16)(x), 4),
+        (lambda x: nn.LSTM(8, 8, 3, dropout=0.1)(x), 2),
+        (lambda x: nn.GRU(8, 8, 2, dropout=0.1)(x), 1),
+    ],
+)
+def test_it_reaches_internal_calls(call, sites, launches):
+    with dx.patch():
+        call(torch.randn(5, 3, 8))
+    assert len(launches) == sites
+
+
+def test_it_nests_and_is_fully_undone(launches):
+    x = torch.ones(256)
+    stock = seeded(F.dropout, x)
+    outer = dx.patch()
+    with pytest.raises(KeyError), dx.patch():
+        raise KeyError
+    F.dropout(x)
+    assert len(launches) == 1
+    outer.undo()
+    outer.undo()
+    assert torch.equal(seeded(F.dropout, x), stock)
+    assert len(launches) == 1
+
+
+def test_import_patches_nothing_and_loads_no_compiler():
+    program = (
+        "import sys, torch; torch.manual_seed(0); before = torch.dropout(torch.ones(99), 0.5, True)\n"
+        "import dropout_ext; torch.manual_seed(0)\n"
+        "assert torch.equal(torch.dropout(torch.ones(99), 0.5, True), before)\n"
+        "dropout_ext.Dropout()(before); assert not {'torch._dynamo', 'triton'} & set(sys.modules)"
+    )
+    subprocess.run([sys.executable, "-c", program], check=True)
+
+
+def test_what_we_cannot_take_stays_with_torch(launches):
+    x = torch.ones(64)
+    with dx.patch():
+        assert F.dropout(x, 0.5, False) is x
+        assert F.dropout(x.to("meta")).is_meta
+        assert F.dropout(torch.nested.nested_tensor([x, x[:3]], layout=torch.jagged)).is_nested
+        assert torch.equal(*torch.func.jvp(F.dropout, (x,), (x,)))
+        assert not torch.equal(*torch.vmap(F.dropout, randomness="different")(x.expand(2, 64)))
+        for bad in (lambda: F.dropout(x.long()), lambda: torch.dropout(x, 2, True)):
+            with pytest.raises(RuntimeError):
+                bad()
+    assert not launches
+
+
+def test_compiled_code_stays_right():
+    x = torch.ones(256, requires_grad=True)
+    with dx.patch():
+        y = torch.compile(F.dropout, fullgraph=True, backend="aot_eager")(x)
+        y.sum().backward()
+    assert torch.equal(x.grad, y)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("patched", ["forward", "backward", "both", "for good"])
+def test_checkpoint_recomputes_the_same_mask_wherever_the_block_ends(reentrant, patched, launches, request):
+    def block(part):
+        return dx.patch() if patched in (part, "both") else contextlib.nullcontext()
+
+    if patched == "for good":
+        request.addfinalizer(dx.patch().undo)
+    x = torch.ones(256, requires_grad=True)
+    with block("forward"):
+        y = checkpoint(lambda x: F.dropout(x) ** 2 / 2, x, use_reentrant=reentrant)
+    with block("backward"):
+        y.sum().backward()
+    assert torch.equal(x.grad, 2 * y)
+    assert bool(launches) == (patched == "for good")
