@@ -21,7 +21,7 @@ CXXFLAGS = shlex.split(os.environ.get("CXXFLAGS", ""))
 NVCC = shutil.which(os.environ.get("NVCC", "nvcc"))
 
 FLAGS = ["-std=c++17", "-O3", "-fPIC", "-fvisibility=hidden", "-Wall", "-Wextra"]
-BINDING_FLAGS = ["-Os", "-isystem", pybind11.get_include(), "-isystem", sysconfig.get_path("include")]
+BINDING_FLAGS = ["-O2", "-isystem", pybind11.get_include(), "-isystem", sysconfig.get_path("include")]
 # GCC 12 finds uninitialised values inside its own AVX-512 intrinsics.
 KERNEL_FLAGS = ["-fopenmp", "-fno-math-errno", "-ffp-contract=fast", "-Wno-maybe-uninitialized"]
 INSTRUCTION_SETS = {

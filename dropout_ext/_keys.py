@@ -13,8 +13,8 @@ from ._plain import is_plain
 # What a launch takes: a tensor of shape (2,) or (samples, 2), or the two words themselves as signed integers.
 Key = Tensor | list[int]
 
-# Inductor computes high - low in int64, so drawn words have 63 bits.
-_WORD_BOUND = 2**63 - 1
+# Inductor computes high - low in int64, so drawn words have 62 bits.
+_WORD_BOUND = 2**62
 
 
 def _signed(word: int) -> int:
@@ -105,8 +105,10 @@ def plain_key(x: Tensor, key: Tensor | None, generator: Generator | None, sample
     if key is not None:
         return key.tolist() if key.is_cpu else key
     if x.is_cpu:
-        # The same numbers as draw_key_tensor, without its allocation.
-        return _scratch.words.random_(_WORD_BOUND, generator=generator).tolist()
+        # The same numbers as draw_key_tensor, without its allocation or any argument to parse.
+        words = _scratch.words
+        seed, offset = (words.random_() if generator is None else words.random_(generator=generator)).tolist()
+        return [seed % _WORD_BOUND, offset % _WORD_BOUND]
     if torch.cuda.is_current_stream_capturing() or (generator and generator.device.type != "cuda"):
         return draw_key_tensor(x.device, generator)
     return reserve_key(generator or torch.cuda.default_generators[x.get_device()], samples)

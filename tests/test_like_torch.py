@@ -181,7 +181,7 @@ def test_modules(name, launches):
     assert module.eval()(x) is x
     module.train().p = 0
     assert module(x) is x
-    with pytest.raises(ValueError, match="1.5"):
+    with pytest.raises(ValueError, match=r"1\.5"):
         type(module)(1.5)
 
 

@@ -1,6 +1,8 @@
 // Each element type's vector, how it is loaded and stored, and its maths (the `M` of the shared headers).
 #pragma once
 
+#include <type_traits>
+
 #include "simd.h"
 
 namespace dx::DX_ISA {
@@ -81,7 +83,18 @@ DX_INLINE void store(Half* to, F32 v) { store_as(to, to_half(v)); }
 
 // Rounds to nearest even. A NaN here came from a bfloat16 or from the hardware, so its low half is zero and
 // the addition cannot carry out of it.
-DX_INLINE void store(BFloat16* to, F32 v) { store_as(to, narrow((U32(v) + 0x7FFFu + (U32(v) >> 16 & 1u)) >> 16)); }
+DX_INLINE U32 bfloat16_bits(F32 v) { return (U32(v) + 0x7FFFu + (U32(v) >> 16 & 1u)) >> 16; }
+DX_INLINE void store(BFloat16* to, F32 v) { store_as(to, narrow(bfloat16_bits(v))); }
+
+template <class T, class V>
+DX_INLINE void store_two(T* to, V first, V second) {
+  if constexpr (std::is_same_v<T, BFloat16>) {
+    store_as(to, narrow_two(bfloat16_bits(first), bfloat16_bits(second)));
+  } else {
+    store(to, first);
+    store(to + MathFor<T>::kWidth, second);
+  }
+}
 
 // The first `count` elements of a vector, touching no byte beyond them.
 template <class T>

@@ -7,7 +7,7 @@
 namespace dx::DX_ISA {
 
 // Elements in a tile: few enough that memory traffic for one overlaps the arithmetic of the next.
-constexpr int64_t kTile = 512;
+constexpr int64_t kTile = 1024;
 static_assert(kTile % kNoiseAlignment == 0);
 
 // Memory that the caller will need after a fill, fetched while Philox keeps the arithmetic units busy.
@@ -24,8 +24,8 @@ struct Prefetch {
 };
 
 // Out of line, so that one copy serves every element type.
-__attribute__((noinline)) inline void fill(const NoiseCall& call, Key key, int64_t first, int64_t count, float* z,
-                                           const Prefetch prefetch) {
+DX_INTERLEAVED __attribute__((noinline)) inline void fill(const NoiseCall& call, Key key, int64_t first, int64_t count,
+                                                          float* z, const Prefetch prefetch) {
   with_distribution(call.distribution, [&](auto distribution) __attribute__((always_inline)) {
     fill_noise<distribution.value>(key, call.threshold, first, count, z, prefetch);
   });

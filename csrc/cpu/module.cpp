@@ -67,8 +67,8 @@ void advise_huge_pages([[maybe_unused]] void* start, [[maybe_unused]] int64_t by
 // Shorter kernels keep the GIL: taking it back can mean waiting out another thread's whole time slice.
 constexpr int64_t kElementsWorthTheGil = 1 << 15;
 
-void noise(const NoiseCallTuple& packed, int threads) {
-  const NoiseCall call = unpack(packed);
+void noise(py::handle packed, int threads) {
+  const NoiseCall call = unpack_noise_call(packed);
   const CpuKernels& kernels = *active->second;
   const int64_t elements = call.geometry.samples * call.geometry.size;
   std::optional<py::gil_scoped_release> released;

@@ -12,10 +12,19 @@ template <class T, class Compute>
 DX_INLINE void map_tile(T* out, const float* z, int64_t count, Compute compute) {
   using M = MathFor<T>;
   int64_t i = 0;
-#pragma GCC unroll 2
-  for (; i + M::kWidth <= count; i += M::kWidth) {
-    store(out + i, compute([i](const T* from) { return load(from + i); }, M::from_floats(z + i)));
+  const auto vector_at = [&](int64_t at) __attribute__((always_inline)) {
+    return compute([at](const T* from) { return load(from + at); }, M::from_floats(z + at));
+  };
+  // No store comes between these vectors, so the compiler may interleave their long chains of arithmetic.
+  constexpr int kTogether = 4;
+  for (; i + kTogether * M::kWidth <= count; i += kTogether * M::kWidth) {
+    typename M::Float results[kTogether];
+    DX_UNROLL
+    for (int n = 0; n < kTogether; ++n) results[n] = vector_at(i + n * M::kWidth);
+    DX_UNROLL
+    for (int n = 0; n < kTogether; n += 2) store_two(out + i + n * M::kWidth, results[n], results[n + 1]);
   }
+  for (; i + M::kWidth <= count; i += M::kWidth) store(out + i, vector_at(i));
   if (const int64_t rest = count - i) {
     const auto read = [i, rest](const T* from) { return load_part(from + i, rest); };
     store_part(out + i, compute(read, M::from_floats(z + i)), rest);
@@ -48,7 +57,8 @@ DX_INLINE const T* bias_of_tile(const Fusion& fusion, int64_t first, int64_t cou
 }
 
 template <class T, Activation A, bool Backward>
-void apply_fused(const NoiseCall& call, const T* x, T* out, int64_t first, int64_t count, const float* z) {
+DX_INTERLEAVED void apply_fused(const NoiseCall& call, const T* x, T* out, int64_t first, int64_t count,
+                                const float* z) {
   using M = MathFor<T>;
   static constexpr T zeros[kTile] = {};
   alignas(64) T scratch[kTile];

@@ -14,6 +14,14 @@
 #include <emmintrin.h>
 #endif
 
+// For loops over long chains of arithmetic, which the processor overlaps only if their instructions alternate.
+// GCC does that only when asked.
+#ifdef __clang__
+#define DX_INTERLEAVED
+#else
+#define DX_INTERLEAVED __attribute__((optimize("schedule-insns", "sched-pressure")))
+#endif
+
 namespace dx::DX_ISA {
 
 #if defined(DX_AVX512)
@@ -49,7 +57,8 @@ DX_INLINE U32 shuffle(U32 a, U32 b, std::integer_sequence<int, I...>) {
 #ifdef __clang__
   return __builtin_shufflevector(a, b, Pick(I)...);
 #else
-  return __builtin_shuffle(a, b, U32{uint32_t(std::integral_constant<int, Pick(I)>::value)...});
+  // As floats, for which GCC knows x86's two-source shuffle.
+  return U32(__builtin_shuffle(F32(a), F32(b), I32{std::integral_constant<int, Pick(I)>::value...}));
 #endif
 }
 
@@ -143,6 +152,18 @@ DX_INLINE F32 sqrt(F32 v) {
   return v;
 }
 
+#endif
+
+// Both vectors narrowed, side by side.
+#ifdef DX_AVX2
+DX_INLINE __m256i narrow_two(U32 a, U32 b) {
+  return _mm256_permute4x64_epi64(_mm256_packus_epi32(__m256i(a), __m256i(b)), 0b11011000);
+}
+#else
+struct TwoU16 {
+  U16 first, second;
+};
+DX_INLINE TwoU16 narrow_two(U32 a, U32 b) { return {narrow(a), narrow(b)}; }
 #endif
 
 // Philox's word type: `kBlocks` blocks side by side, and how they reach memory in the stream's order.

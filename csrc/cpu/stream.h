@@ -7,13 +7,16 @@
 
 namespace dx::DX_ISA {
 
-// Philox vectors in flight: as many as the register file holds.
-constexpr int kInFlight = 2;
-constexpr int kGroupBlocks = kInFlight * VectorWord::kBlocks;
+// Blocks computed together: two vectors leave registers for the caller's own work, and four are fastest in a
+// loop that does nothing else.
+constexpr int kGroupBlocks = 2 * VectorWord::kBlocks;
+constexpr int kNoiseBlocks = 4 * VectorWord::kBlocks;
 
-// The 4 * kGroupBlocks words from block `first` on. `first` is a multiple of kGroupBlocks, so the blocks
-// share the high half of their number.
+// The 4 * Blocks words from block `first` on. `first` is a multiple of Blocks, so the blocks share the high
+// half of their number.
+template <int Blocks = kGroupBlocks>
 DX_INLINE void philox_group(Key key, uint64_t first, uint32_t* words) {
+  constexpr int kInFlight = Blocks / VectorWord::kBlocks;
   using Word = VectorWord::Type;
   Word c[kInFlight][4];
   DX_UNROLL
@@ -29,33 +32,50 @@ DX_INLINE void philox_group(Key key, uint64_t first, uint32_t* words) {
 }
 
 // Noise is made a group at a time, so runs start at multiples of this and buffers are rounded up to it.
-constexpr int kNoiseAlignment = 8 * kGroupBlocks;
+constexpr int kNoiseAlignment = 8 * kNoiseBlocks;
 
-// Writes noise values [first, first + count) to z. `each_group(done)` runs between groups, for prefetching.
-template <Distribution D, class EachGroup>
-DX_INLINE void fill_noise(Key key, uint32_t threshold, int64_t first, int64_t count, float* z, EachGroup each_group) {
-  constexpr int kGroup = kElementsPerBlock<D> * kGroupBlocks;
-  for (int64_t done = 0; done < count; done += kGroup, z += kGroup) {
-    each_group(done, kGroup);
-    alignas(64) uint32_t words[4 * kGroupBlocks];
-    philox_group(key, uint64_t(first + done) / kElementsPerBlock<D>, words);
-    if constexpr (D == Distribution::gaussian) {
+// Turns the words of `count` elements into noise values.
+template <Distribution D>
+DX_INLINE void words_to_noise(const uint32_t* words, uint32_t threshold, int64_t count, float* z) {
+  if constexpr (D == Distribution::gaussian) {
+    for (const float* end = z + count; z < end; z += 4 * kNoiseBlocks, words += 4 * kNoiseBlocks) {
+      constexpr int kPairs = 2 * kNoiseBlocks / kLanes;
+      F32 even[kPairs], odd[kPairs];
       DX_UNROLL
-      for (int i = 0; i < kGroup; i += 2 * kLanes) {
-        const U32 a = load_as<U32>(words + i), b = load_as<U32>(words + i + kLanes);
-        F32 even, odd;
-        gaussian_pair<FloatMath>(shuffle<evens>(a, b), shuffle<odds>(a, b), even, odd);
-        store_as(z + i, shuffle<zip_low>(U32(even), U32(odd)));
-        store_as(z + i + kLanes, shuffle<zip_high>(U32(even), U32(odd)));
+      for (int n = 0; n < kPairs; ++n) {
+        const U32 a = load_as<U32>(words + 2 * n * kLanes), b = load_as<U32>(words + (2 * n + 1) * kLanes);
+        gaussian_pair<FloatMath>(shuffle<evens>(a, b), shuffle<odds>(a, b), even[n], odd[n]);
       }
-    } else {
       DX_UNROLL
-      for (int i = 0; i < kGroup; i += kLanes) {
-        const U32 draws = load_draws(words + i / 2);
-        if constexpr (D == Distribution::uniform) store(z + i, uniform<FloatMath>(draws));
-        else store(z + i, draws >= threshold ? F32{} + 1.0f : F32{});
+      for (int n = 0; n < kPairs; ++n) {
+        store_as(z + 2 * n * kLanes, shuffle<zip_low>(U32(even[n]), U32(odd[n])));
+        store_as(z + (2 * n + 1) * kLanes, shuffle<zip_high>(U32(even[n]), U32(odd[n])));
       }
     }
+  } else {
+#pragma GCC unroll 4
+    for (const float* end = z + count; z < end; z += kLanes, words += kLanes / 2) {
+      const U32 draws = load_draws(words);
+      if constexpr (D == Distribution::uniform) store(z, uniform<FloatMath>(draws));
+      else store(z, draws >= threshold ? F32{} + 1.0f : F32{});
+    }
+  }
+}
+
+// Writes noise values [first, first + count) to z. `each_group(done, size)` runs between groups, for prefetching.
+// Philox and what follows it are separate loops, each short enough for the processor to overlap its turns.
+template <Distribution D, class EachGroup>
+DX_INLINE void fill_noise(Key key, uint32_t threshold, int64_t first, int64_t count, float* z, EachGroup each_group) {
+  constexpr int kPerBlock = kElementsPerBlock<D>, kGroup = kPerBlock * kNoiseBlocks;
+  constexpr int64_t kBatch = 1024;
+  alignas(64) uint32_t words[kBatch * 4 / kPerBlock];
+  for (int64_t done = 0; done < count; done += kBatch) {
+    const int64_t batch = lesser(kBatch, count - done);
+    for (int64_t i = 0; i < batch; i += kGroup) {
+      each_group(done + i, kGroup);
+      philox_group<kNoiseBlocks>(key, uint64_t(first + done + i) / kPerBlock, words + uint64_t(i) * 4 / kPerBlock);
+    }
+    words_to_noise<D>(words, threshold, batch, z + done);
   }
 }
 

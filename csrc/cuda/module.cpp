@@ -4,8 +4,8 @@
 #include "kernels.h"
 
 PYBIND11_MODULE(_cuda, m) {
-  m.def("noise", [](const dx::NoiseCallTuple& call, std::pair<int, uintptr_t> queue) {
-    dx::cuda::noise(dx::unpack(call), {queue.first, queue.second});
+  m.def("noise", [](pybind11::handle call, std::pair<int, uintptr_t> queue) {
+    dx::cuda::noise(dx::unpack_noise_call(call), {queue.first, queue.second});
   });
   m.def("dropconnect",
         [](const dx::ConnectionsTuple& call, const dx::PartialsTuple& out, std::pair<int, uintptr_t> queue) {

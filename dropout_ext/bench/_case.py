@@ -2,9 +2,11 @@
 
 import itertools
 import math
+from collections import deque
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -107,22 +109,22 @@ def calls(case: Case, device: torch.device, compiled: bool = False) -> dict[str,
     """Each contender with its inputs bound."""
     inputs = [_inputs(case, device)]
     if device.type == "cuda":
-        inputs += [_inputs(case, device) for _ in range(min(_MOST_ROTATED, _ROTATED_BYTES // inputs[0][0].nbytes))]
+        largest = inputs[0][0].nbytes * operations()[case.op].outputs
+        inputs += [_inputs(case, device) for _ in range(min(_MOST_ROTATED, _ROTATED_BYTES // largest))]
     rotation = itertools.cycle(inputs)
+    # Holding on to results makes the allocator rotate the outputs too.
+    results: deque[object] = deque(maxlen=len(inputs) - 1)
     functions = contenders(case, compiled)
-    if case.passes != "backward":
-        return {name: lambda f=function: f(*next(rotation)) for name, function in functions.items()}  # type: ignore[misc]
+    grad_out = torch.ones_like(functions["copy"](*inputs[0])) if case.passes == "backward" else None
 
-    grad_out = torch.ones_like(functions["copy"](*inputs[0]))
+    def forward(function: Function) -> None:
+        results.append(function(*next(rotation)))
 
-    def both_passes(function: Function) -> Call:
-        def call() -> object:
-            tensors = next(rotation)
-            return torch.autograd.grad(function(*tensors), tensors, grad_out, allow_unused=True)
+    def both_passes(function: Function) -> None:
+        tensors = next(rotation)
+        results.append(torch.autograd.grad(function(*tensors), tensors, grad_out, allow_unused=True))
 
-        return call
-
-    return {name: both_passes(function) for name, function in functions.items()}
+    return {name: partial(forward if grad_out is None else both_passes, f) for name, f in functions.items()}
 
 
 def saved_bytes(forward: Callable[[], object]) -> int:

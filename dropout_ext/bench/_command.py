@@ -86,7 +86,7 @@ def _measured(options: argparse.Namespace) -> tuple[dict[str, str], list[Result]
     if options.backend and (reason := backends.why_unavailable(options.backend, device)):
         raise ValueError(f"the {options.backend} backend cannot run on {device}: {reason}")
     results = []
-    for case in (progress := tqdm(_cases(options), unit="case", leave=False)):
+    for case in (progress := tqdm(_cases(options), unit="case", leave=False, disable=None)):
         progress.set_postfix_str(f"{case.op} {case.labels()['shape']}")
         results.append(measure(case, device, options.seconds, options.compile, options.backend))
         if options.json:  # after each case, so that an interrupted run keeps what it has

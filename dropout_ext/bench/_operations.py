@@ -79,8 +79,8 @@ def operations() -> dict[str, Operation]:
         "mc": Operation(
             partial(DF.mc_dropout, p=P, samples=SAMPLES),
             None,
-            lambda x: torch.stack([F.dropout(x, P) for _ in range(SAMPLES)]),
-            peers={"torch on an expanded x": lambda x: F.dropout(x.expand(SAMPLES, *x.shape), P)},
+            lambda x: F.dropout(x.expand(SAMPLES, *x.shape), P),
+            peers={"stacked torch calls": lambda x: torch.stack([F.dropout(x, P) for _ in range(SAMPLES)])},
             outputs=SAMPLES,
         ),
     }
