@@ -79,3 +79,20 @@ def test_the_sum_of_a_hundred_ones():
     samples = dx.MCPredictor(nn.Dropout(0.5), 4096, seed=0).sample(torch.ones(100)).sum(1)
     assert samples.mean() == pytest.approx(100, abs=0.8)
     assert samples.var() == pytest.approx(100, abs=11)
+
+
+@pytest.mark.download
+def test_pretrained_distilbert():
+    transformers = pytest.importorskip("transformers")
+    name = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(name)
+    batch = transformers.AutoTokenizer.from_pretrained(name)(
+        ["not bad", "it is long"], padding=True, return_tensors="pt"
+    )
+    predictor = dx.MCPredictor(model, 150, seed=0)
+    explanation = predictor.explain(**batch)
+    assert sum(site.on and site.kind == "attention" for site in explanation.sites) == 6
+    assert sum(site.on for site in explanation.sites) == 14
+    assert explanation.chunk_size is not None
+    truth = train_mode_samples(model, 150, lambda model: model(**batch).logits)
+    assert distribution_gap(predictor.sample(**batch).logits, truth) < 5
