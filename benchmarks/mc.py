@@ -12,7 +12,6 @@ import warnings
 from collections.abc import Callable
 from functools import partial
 from itertools import cycle
-from pathlib import Path
 
 import mc_cases as cases
 import torch
@@ -122,10 +121,7 @@ def verdicts(result: Result) -> list[str]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--device", type=torch.device, default="cpu")
-    parser.add_argument("--out", type=Path, help="folder for one JSON file a model")
-    parser.add_argument("--quick", action="store_true", help="tiny sizes, to check that it runs")
+    parser = cases.parser(__doc__)
     parser.add_argument("--peers", action="store_true", help="also time baal and torch-uncertainty")
     parser.add_argument("--models", nargs="+", choices=CASES, default=list(CASES))
     args = parser.parse_args()

@@ -1,16 +1,26 @@
-"""The models that the Monte Carlo benchmarks run. Weights are random, which costs the same as trained ones."""
+"""The models and options of the Monte Carlo benchmarks. Weights are random, which costs the same as trained ones."""
 
+import argparse
 import copy
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
+from pathlib import Path
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 P = 0.2
+
+
+def parser(description: str) -> argparse.ArgumentParser:
+    options = argparse.ArgumentParser(description=description)
+    options.add_argument("--device", type=torch.device, default="cpu")
+    options.add_argument("--out", type=Path, help="folder for the results, as JSON")
+    options.add_argument("--quick", action="store_true", help="tiny sizes, to check that it runs")
+    return options
 
 
 @dataclass

@@ -7,9 +7,10 @@
 
 #include "dropconnect.h"
 #include "noise.h"
+#include "softmax_moments.h"
 
 namespace dx::DX_ISA {
 
-extern const CpuKernels kernels = {noise, dropconnect, dropconnect_backward};
+extern const CpuKernels kernels = {noise, dropconnect, dropconnect_backward, softmax_moments};
 
 }  // namespace dx::DX_ISA

@@ -2,6 +2,7 @@
 #include <pybind11/stl.h>
 #include <sys/mman.h>
 
+#include <array>
 #include <optional>
 #include <string>
 #include <vector>
@@ -89,6 +90,20 @@ void dropconnect(const ConnectionsTuple& packed, const ResultsTuple& results, in
   kernel(call, unpack(results), threads);
 }
 
+// The addresses are those of the logits and of a SoftmaxSums.
+void softmax_moments(std::array<uintptr_t, 6> at, std::array<int64_t, 4> shape, std::array<int64_t, 4> strides,
+                     bool first, int threads) {
+  const auto floats = [&](int i) { return static_cast<float*>(data(at[i])); };
+  const auto doubles = [&](int i) { return static_cast<double*>(data(at[i])); };
+  const SoftmaxCall call = {floats(0), shape[0], shape[1], shape[2], shape[3],
+                            {strides[0], strides[1], strides[2], strides[3]},
+                            first, floats(1), doubles(2), doubles(3), doubles(4), static_cast<int32_t*>(data(at[5]))};
+  const CpuKernels& kernels = *active->second;
+  std::optional<py::gil_scoped_release> released;
+  if (shape[0] * shape[1] * shape[2] * shape[3] >= kElementsWorthTheGil) released.emplace();
+  kernels.softmax_moments(call, threads);
+}
+
 }  // namespace
 }  // namespace dx
 
@@ -96,6 +111,7 @@ PYBIND11_MODULE(_cpu, m) {
   m.def("noise", dx::noise);
   m.def("dropconnect", dx::dropconnect<&dx::CpuKernels::dropconnect, dx::PartialsTuple>);
   m.def("dropconnect_backward", dx::dropconnect<&dx::CpuKernels::dropconnect_backward, dx::GradientsTuple>);
+  m.def("softmax_moments", dx::softmax_moments);
   m.def("instruction_set", [] { return dx::active->first; });
   m.def("select_instruction_set", dx::select_instruction_set);
   m.def("supported_instruction_sets", [] {

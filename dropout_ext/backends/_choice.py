@@ -10,6 +10,7 @@ import torch
 from ._interface import Backend, MaskedMatmul
 from ._native import Cpu, Cuda
 from ._reference import Reference
+from ._softmax import SoftmaxMoments, softmax_moments
 
 NAMES = ("cpu", "cuda", "triton", "reference")
 
@@ -71,6 +72,14 @@ def masked_matmul_for(x: torch.Tensor, sizes: tuple[int, int, int]) -> MaskedMat
     if not all(sizes) or sizes[0] > _MOST_FUSED_ROWS or sizes[1] % 8 or x.dtype == torch.float64:
         return None
     return cast(MaskedMatmul, load("triton", x.device))
+
+
+def softmax_moments_for(logits: torch.Tensor) -> SoftmaxMoments:
+    """The fused kernels take float32. Triton's serves beside the cuda backend, which has none of its own."""
+    backend = backend_for(logits.device)
+    if isinstance(backend, Cuda) and why_unavailable("triton", logits.device) is None:
+        backend = load("triton", logits.device)
+    return getattr(backend, "softmax_moments", softmax_moments) if logits.dtype == torch.float32 else softmax_moments
 
 
 @contextmanager

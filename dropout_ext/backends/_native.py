@@ -14,6 +14,7 @@ from .._noise import Noise
 from .._plain import DTYPES
 from ._connections import Connections, Gradients, gpu_slices, gradient_partials, new_partials, total, totals
 from ._interface import Fusion
+from ._softmax import SoftmaxSums
 
 _NO_FUSION = (0, 0, 1, 0, False)
 _INSTRUCTION_SETS = ("baseline", "neon", "avx2", "avx512")
@@ -103,6 +104,10 @@ class Cpu(_Native):
 
     def place(self, x: Tensor) -> int:
         return torch.get_num_threads()
+
+    def softmax_moments(self, logits: Tensor, totals: SoftmaxSums, first: bool) -> None:
+        addresses = [part.data_ptr() for part in (logits, *totals)]
+        self.module.softmax_moments(addresses, logits.shape, logits.stride(), first, self.place(logits))
 
 
 class Cuda(_Native):

@@ -12,6 +12,7 @@ from ..kernels.noise import noise_kernel
 from ._interface import Fusion
 from ._triton_dropconnect import TritonDropConnect
 from ._triton_launch import key_arguments, start
+from ._triton_softmax import TritonSoftmax
 
 _WARPS = 4
 # Each thread has four 16-byte loads in flight.
@@ -20,7 +21,7 @@ _PACKS = _WARPS * 32 * 4
 _LARGEST_INT32_SIZE = 2**31 - 2**16
 
 
-class Triton(TritonDropConnect):
+class Triton(TritonDropConnect, TritonSoftmax):
     def __init__(self, device: torch.device) -> None:
         if device.type != "cuda" and not (device.type == "cpu" and triton.knobs.runtime.interpret):
             raise RuntimeError("it needs a GPU tensor, or TRITON_INTERPRET=1 for a CPU one")

@@ -5,7 +5,7 @@ import torch
 from ._replay import Replay
 
 # What one chunk's live tensors may take on a CPU, so that they stay in the last-level cache.
-_CACHE_BYTES = 4 << 20
+_CACHE_BYTES = 8 << 20
 # On a GPU, this much keeps every multiprocessor busy, and more would only take memory.
 _GPU_BYTES = 1 << 30
 _MOST_SAMPLES = 1024

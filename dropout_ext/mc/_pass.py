@@ -21,6 +21,7 @@ from torch.utils._pytree import tree_flatten, tree_map_only
 
 from .. import _stream
 from .. import functional as DF
+from .._keys import check_key
 from .._layout import memory_order
 from .._noise import check_p
 from .._patch import OPERATORS
@@ -203,11 +204,14 @@ class Pass:
         self.visits.append(Visit(site, turn, path, repeat, kind, rate, training, sampled))
         self.seen.add((site, "site" if rate != 0 else "site with a rate of 0"))
 
-        def key(part: int) -> Tensor:
-            seed, offset = _stream.folded(self.key[0], self.key[1], _number(site) + (turn << 16) + part)
-            return self.tape.key([_signed(seed), _signed(offset + self.sample)])
+        if not sampled:
+            return None
+        return lambda part: self._derived(self.key, _number(site) + (turn << 16) + part)
 
-        return key if sampled else None
+    def _derived(self, key: list[int], n: int) -> Tensor:
+        """This sample's key in the stream ``fold_in(key, n)``."""
+        seed, offset = _stream.folded(key[0], key[1], n)
+        return self.tape.key([_signed(seed), _signed(offset + self.sample)])
 
     def _function(self, func: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
         if func in _OUR_FUNCTIONS:
@@ -225,15 +229,18 @@ class Pass:
     def _our_function(self, func: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
         signature = _signature(func)
         call = dict(zip(signature.parameters, args, strict=False)) | kwargs
-        if call.get("key") is not None or "key" not in signature.parameters:
-            return func(*args, **kwargs)  # the model has fixed this mask itself
         call = {name: p.default for name, p in signature.parameters.items() if p.default is not p.empty} | call
         rate = "p" if "p" in call else "std"
         self._within_site = True
         try:
             if key := self._visit(func.__name__, call[rate], call.get("training", True)):
-                on = {"training": True} if "training" in call else {}
-                return func(**call | on | {"key": key(0), "generator": None})
+                if (own := call["key"]) is None:
+                    call |= {"key": key(0), "generator": None}
+                elif not self.tape.is_sampled(own):
+                    # Calls that the model gives one key still share a mask, but a new one for each sample.
+                    check_key(own)
+                    call["key"] = self._derived(own.tolist(), (self.key[0] ^ self.key[1]) % 2**63)
+                return func(**call | ({"training": True} if "training" in call else {}))
             return func(**call | ({"training": False} if "training" in call else {rate: 0.0}))
         finally:
             self._within_site = False

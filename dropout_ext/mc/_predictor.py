@@ -207,7 +207,7 @@ class MCPredictor:
         moments = Moments(self._task, self._class_dim, self._probabilities, draws.first.outputs[0])
         for (chunk,) in draws:
             moments.add(chunk)
-        return moments.result(self.samples, ranks.total)
+        return moments.result(self.samples, ranks)
 
     def _check_logits(self, draws: Draws) -> None:
         """A second softmax would give plausible but wrong numbers."""

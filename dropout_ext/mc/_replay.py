@@ -6,8 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._stream import sample_keys
 from ._batching import RULES, call, one_by_one, vmapped
 from ._tape import Diverged, Slot, Step, Tape, results_of
+
+_ONE_SAMPLE = torch.tensor([0, 1], device="cpu")
 
 
 class Replay:
@@ -15,7 +18,7 @@ class Replay:
         """``unbatched`` collects the operators that vmap has turned down, so that it is asked only once."""
         self.steps, self._outputs, self._unbatched = tape.steps, outputs, unbatched
         self._key_slots = list(tape.keys)
-        self._keys = torch.tensor(list(tape.keys.values()), dtype=torch.int64, device="cpu")
+        self._keys = torch.tensor(list(tape.keys.values()), dtype=torch.int64, device="cpu").unsqueeze(1)
 
         last_use = {
             slot: index
@@ -47,8 +50,9 @@ class Replay:
 
     def run(self, first: int, count: int) -> list[Tensor]:
         """The outputs for ``count`` samples, from the ``first`` after the recorded one, stacked along dimension 0."""
-        keys = self._keys.unsqueeze(1).repeat(1, count, 1)
-        keys[..., 1] += torch.arange(first, first + count, device="cpu")
+        if count > self._keys.shape[1]:
+            self._keys = sample_keys(self._keys[:, 0], count)
+        keys = self._keys[:, :count].add(_ONE_SAMPLE, alpha=first)
         # One sample needs no batching, and runs the very operators that the model did.
         lead = () if count == 1 else (count,)
         for key_slot, key in zip(self._key_slots, keys.view(-1, *lead, 2).unbind(), strict=True):

@@ -155,6 +155,24 @@ def fused():
     return Net(forward, bias=nn.Parameter(torch.randn(6)), fused=dx.FusedDropout(0.2, "relu")), torch.randn(4, 6)
 
 
+def dropconnect():
+    shared = dx.DropConnectLinear(8, 8, p=0.3, per_example=False)
+    return nn.Sequential(dx.DropConnectLinear(6, 8, p=0.3), nn.ReLU(), shared, dx.FastDropoutLinear(8, 3)), torch.randn(
+        4, 6
+    )
+
+
+def weight_dropout():
+    def forward(self, x):
+        return self.linear(self.rnn(self.conv(x))[0])
+
+    layers = {"conv": (nn.Conv1d(2, 2, 1), "weight"), "linear": (nn.Linear(3, 3), ["weight", "bias"])}
+    layers["rnn"] = nn.LSTM(4, 3, 2, dropout=0.2), "weight_hh_l0"
+    return Net(forward, **{name: dx.weight_dropout(*parts, 0.3) for name, parts in layers.items()}), torch.randn(
+        3, 2, 4
+    )
+
+
 class LockedDropout(nn.Module):
     def forward(self, x):
         return x * x.new_empty(x.shape[1:]).bernoulli_(0.6) / 0.6 if self.training else x
@@ -187,6 +205,8 @@ MODELS = {
     "branch": branch,
     "our_noise": our_noise,
     "fused": fused,
+    "dropconnect": dropconnect,
+    "weight_dropout": weight_dropout,
     "hand_written": hand_written,
 }
 

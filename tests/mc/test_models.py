@@ -54,7 +54,9 @@ def test_model_inputs_and_generator_are_left_alone(name):
     assert torch.equal(torch.get_rng_state(), generator)
 
 
-@pytest.mark.parametrize("name", ["mlp", "cnn", "lstm", "packed", "encoder", "our_noise", "fused", "branch"])
+@pytest.mark.parametrize(
+    "name", ["mlp", "cnn", "lstm", "packed", "encoder", "our_noise", "fused", "dropconnect", "branch"]
+)
 def test_every_backend_draws_the_same_samples(device, name):
     model, x = MODELS[name]()
     model, x = model.double(), x.double()

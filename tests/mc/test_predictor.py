@@ -36,6 +36,15 @@ def test_sites_calls_and_samples_have_independent_masks():
     assert (masks.corrcoef() - torch.eye(15)).abs().max() < 0.05
 
 
+def test_masks_that_the_model_ties_with_a_key_stay_tied():
+    def forward(self, x):
+        return torch.stack([dx.functional.dropout(x, 0.5, self.training, key=dx.make_key(seed)) for seed in (1, 1, 2)])
+
+    first, tied, other = dx.MCPredictor(Net(forward), 6).sample(torch.ones(100)).unbind(1)
+    assert torch.equal(first, tied)
+    assert len(torch.cat([first, other]).unique(dim=0)) == 12
+
+
 @dataclass
 class Record:
     scores: torch.Tensor

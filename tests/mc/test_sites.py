@@ -133,12 +133,12 @@ def test_no_spread_is_never_silent(model, cause):
     assert all(buffer == 0 for buffer in model.buffers())
 
 
-@pytest.mark.parametrize("name", ["cnn", "lstm", "attention", "encoder", "our_noise"])
+@pytest.mark.parametrize("name", ["cnn", "lstm", "attention", "encoder", "our_noise", "dropconnect", "weight_dropout"])
 def test_enable_dropout_only_knows_pytorchs_modules_and_ours(name):
     model, x = MODELS[name]()
     truth = train_mode_samples(model, 400, lambda model: model(x))
     assert dx.enable_dropout_only(model.train()) is model
-    assert not any(module.training for module in model.modules() if isinstance(module, (nn.BatchNorm2d, nn.Linear)))
+    assert not any(module.training for module in model.modules() if type(module) in (nn.BatchNorm2d, nn.Linear))
     with torch.no_grad():
         assert distribution_gap(torch.stack([model(x) for _ in range(400)]), truth) < 5
 

@@ -6,6 +6,7 @@ from torch import nn
 
 import dropout_ext as dx
 from dropout_ext.mc._moments import Moments
+from dropout_ext.mc._ranks import Ranks
 
 from .models import Net, mlp, unet
 
@@ -39,7 +40,7 @@ def reduced(samples, task="classification", class_dim=None, chunk=3, probabiliti
     moments = Moments(task, class_dim, probabilities, samples[0])
     for part in samples.split(chunk):
         moments.add(part)
-    return moments.result(len(samples), lambda x: x)
+    return moments.result(len(samples), Ranks(None))
 
 
 @pytest.mark.parametrize(
@@ -79,6 +80,24 @@ def test_nan_reaches_only_its_own_example(device, classes):
     for name in FIELDS:
         assert getattr(result, name).isnan().reshape(3, -1).all(1).tolist() == [False, True, False], name
         assert not getattr(result, name)[::2].isnan().any()
+
+
+@pytest.mark.parametrize(("shape", "dim"), [((4, 6, 19, 2), 1), ((2, 300, 3), 1), ((3, 50), 1)])
+def test_strided_logits_and_ties(device, shape, dim):
+    logits = torch.randint(3, (5, *reversed(shape)), device=device).float().permute(0, *range(len(shape), 0, -1))
+    assert_matches(reduced(logits, class_dim=dim), direct(logits.double().softmax(dim + 1), dim))
+
+
+def test_the_fused_kernel_runs(device, backend):
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], acc_events=True) as profile:
+        reduced(torch.randn(2, 3, 4, device=device))
+    assert any(event.name == "aten::softmax" for event in profile.events()) == (backend == "reference")
+
+
+def test_threads_share_the_positions():
+    logits = torch.randn(3, 2, 5, 3001)
+    for dim in (1, 2):
+        assert_matches(reduced(logits, class_dim=dim), direct(logits.double().softmax(dim + 1), dim))
 
 
 def test_an_empty_batch():

@@ -16,6 +16,7 @@ from triton.runtime.jit import JITFunction
 import dropout_ext as dx
 import dropout_ext.functional as DF
 from dropout_ext.backends._triton import Triton
+from dropout_ext.mc._moments import Moments
 
 TARGETS = {
     "sm_80": GPUTarget("cuda", 80, 32),
@@ -39,6 +40,10 @@ def fused(activation, dtype):
     DF.fused_dropout(x, bias=ones(64, dtype=dtype), residual=x, activation=activation).backward(x)
 
 
+def softmax_moments(*shape):
+    Moments("segmentation", 1, False, torch.ones(shape)).add(torch.ones(3, *shape))
+
+
 CASES = {
     "dropout": many_keys_and_rates,
     "float32": lambda: DF.dropout(ones(64, dtype=torch.float32)),
@@ -55,6 +60,8 @@ CASES = {
     "gelu": lambda: fused("gelu", torch.bfloat16),
     "gelu_tanh": lambda: fused("gelu_tanh", torch.float64),
     "relu": lambda: fused("relu", torch.float16),
+    "softmax_rows": lambda: softmax_moments(4, 5000),
+    "softmax_columns": lambda: softmax_moments(2, 21, 64),
     "silu": lambda: fused("silu", torch.float32),
 }
 

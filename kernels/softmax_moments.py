@@ -1,0 +1,114 @@
+"""Softmax, entropy, votes and moments of logits of shape (samples, outer, classes, inner), in Triton.
+
+The first kernel reduces over the classes and the second over the samples, so the probabilities never reach memory.
+"""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit(do_not_specialize=["samples"])
+def softmax_kernel(
+    logits,
+    tops,
+    scales,
+    entropies,
+    votes,
+    samples,
+    outer,
+    classes,
+    inner,
+    sample_stride,
+    outer_stride,
+    class_stride,
+    inner_stride,
+    ROWS: tl.constexpr,
+    CLASSES: tl.constexpr,
+):
+    """A row is one position of one sample."""
+    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    sample, group, position = row // inner // outer, row // inner % outer, row % inner
+    live = sample < samples
+    starts = logits + sample * sample_stride + group * outer_stride + position * inner_stride
+
+    top, winner = tl.full((ROWS,), -float("inf"), tl.float32), tl.zeros((ROWS,), tl.int64)
+    first = tl.zeros((), tl.int64)
+    while first < classes:
+        best, index = tl.max(_tile(starts, live, first, classes, class_stride, CLASSES), 1, return_indices=True)
+        winner = tl.where(best > top, first + index, winner)
+        top = tl.where(best > top, best, top)
+        first += CLASSES
+
+    top = tl.where(live, top, 0.0)
+    total, weighted = tl.zeros((ROWS,), tl.float32), tl.zeros((ROWS,), tl.float32)
+    first = tl.zeros((), tl.int64)
+    while first < classes:
+        exponent = _tile(starts, live, first, classes, class_stride, CLASSES) - top[:, None]
+        e = tl.exp(exponent)
+        total += tl.sum(e, 1)
+        weighted += tl.sum(e * tl.where(e == 0, 0.0, exponent), 1)  # or -inf would give 0 * inf
+        first += CLASSES
+
+    total = tl.where(live, total, 1.0)
+    tl.store(tops + row, top, live)
+    tl.store(scales + row, 1 / total, live)
+    tl.store(entropies + row, tl.log(total) - weighted / total, live)
+    # A NaN can make a padded place the winner.
+    tl.atomic_add(votes + (group * classes + winner) * inner + position, 1, live & (winner < classes), sem="relaxed")
+
+
+@triton.jit
+def _tile(starts, live, first, classes, class_stride, CLASSES: tl.constexpr):
+    index = first + tl.arange(0, CLASSES)[None, :]
+    return tl.load(starts[:, None] + index * class_stride, live[:, None] & (index < classes), -float("inf"))
+
+
+@triton.jit(do_not_specialize=["samples", "first"])
+def moments_kernel(
+    logits,
+    tops,
+    scales,
+    origin,
+    sums,
+    squares,
+    first,
+    samples,
+    outer,
+    classes,
+    inner,
+    sample_stride,
+    outer_stride,
+    class_stride,
+    inner_stride,
+    SAMPLES: tl.constexpr,
+    ELEMENTS: tl.constexpr,
+):
+    element = tl.program_id(0).to(tl.int64) * ELEMENTS + tl.arange(0, ELEMENTS)
+    group, index, position = element // inner // classes, element // inner % classes, element % inner
+    live = group < outer
+    starts = logits + group * outer_stride + index * class_stride + position * inner_stride
+    row = group * inner + position
+
+    if first != 0:
+        centre = _probabilities(starts, tops + row, scales + row, live)
+        tl.store(origin + element, centre, live)
+    else:
+        centre = tl.load(origin + element, live, 0.0)
+
+    total, square = tl.zeros((ELEMENTS,), tl.float64), tl.zeros((ELEMENTS,), tl.float64)
+    start = tl.zeros((), tl.int64)
+    while start < samples:
+        sample = start + tl.arange(0, SAMPLES)[:, None]
+        rows, wanted = sample * outer * inner + row[None, :], live[None, :] & (sample < samples)
+        values = _probabilities(starts[None, :] + sample * sample_stride, tops + rows, scales + rows, wanted)
+        deviation = tl.where(wanted, values - centre[None, :], 0.0)
+        total += tl.sum(deviation, 0).to(tl.float64)
+        square += tl.sum(deviation * deviation, 0).to(tl.float64)
+        start += SAMPLES
+    tl.store(sums + element, tl.load(sums + element, live, 0.0) + total, live)
+    tl.store(squares + element, tl.load(squares + element, live, 0.0) + square, live)
+
+
+@triton.jit
+def _probabilities(logits, tops, scales, live):
+    return tl.exp(tl.load(logits, live, 0.0) - tl.load(tops, live, 0.0)) * tl.load(scales, live, 0.0)

@@ -1,0 +1,49 @@
+"""The demo and the benchmarks run."""
+
+import re
+import runpy
+import sys
+from pathlib import Path
+
+import pytest
+
+from dropout_ext.bench import load_results
+
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.fixture
+def run(monkeypatch, tmp_path):
+    def run(script):
+        monkeypatch.syspath_prepend((ROOT / script).parent)
+        monkeypatch.setattr(sys, "argv", [script, "--quick", "--out", str(tmp_path)])
+        runpy.run_path(str(ROOT / script), run_name="__main__")
+
+    return run
+
+
+def test_demo(run, tmp_path, capsys):
+    pytest.importorskip("sklearn")
+    image = pytest.importorskip("matplotlib.image")
+    run("examples/demo.py")
+    printed = capsys.readouterr().out
+    plain, sampled, surest = map(float, re.findall(r"Accuracy.*: ([\d.]+)%", printed))
+    assert min(plain, sampled) > 85
+    assert surest > sampled
+    assert "vs PyTorch" in printed
+    assert image.imread(tmp_path / "digits.png").std() > 0.1
+
+
+def test_speed_benchmark(run, tmp_path):
+    pytest.importorskip("torchvision")
+    pytest.importorskip("transformers")
+    run("benchmarks/mc.py")
+    results = [result for path in tmp_path.iterdir() for result in load_results(path)[1]]
+    assert len(results) == 7
+    assert all(result.speedup("loop") > 0 and result.figures["chunk"] > 1 for result in results)
+
+
+def test_memory_benchmark(run, tmp_path):
+    run("benchmarks/mc_memory.py")
+    (path,) = tmp_path.iterdir()
+    assert [result.labels["samples"] for result in load_results(path)[1]] == ["2", "20", "200", "2", "20"]
