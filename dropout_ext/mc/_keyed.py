@@ -17,10 +17,10 @@ from ._operators import tensors_in
 Drop = Callable[[Tensor], Tensor]
 
 
-def noise(x: Tensor, key: Tensor, kind: str, p: float, order: Dims, shared: Dims) -> Tensor:
+def noise(x: Tensor, key: Tensor, kind: str, p: float, order: Dims, shared: Dims, spare: bool = False) -> Tensor:
     """One sample for a key of shape (2,), or many for keys of consecutive samples, of shape (samples, 2).
 
-    For many, ``x`` either has a leading dimension of samples too or is fanned out.
+    For many, ``x`` either has a leading dimension of samples too or is fanned out. If ``spare``, it may be overwritten.
     """
     if key.dim() == 1:
         words, walk = key.tolist(), Walk(order, shared, False)
@@ -29,7 +29,10 @@ def noise(x: Tensor, key: Tensor, kind: str, p: float, order: Dims, shared: Dims
         walk = Walk((0, *(dim + 1 for dim in order)), tuple(dim + 1 for dim in shared), True)
         if x.dim() == len(order):
             x = x.expand(len(key), *x.shape)
-    return launch(x, words, noise_of(kind, p), layout_of(x.shape, walk)) if x.numel() else x.clone()
+    if not x.numel():
+        return x.clone()
+    layout = layout_of(x.shape, walk)
+    return launch(x, words, noise_of(kind, p), layout, x if spare and x.stride() == layout.strides else None)
 
 
 def seeded(key: Tensor, op: OpOverload, *args: Any, **kwargs: Any) -> Any:

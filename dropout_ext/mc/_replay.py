@@ -1,6 +1,8 @@
 """Replays a tape for other samples."""
 
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from itertools import chain
 from typing import Any
 
 import torch
@@ -8,15 +10,32 @@ from torch import Tensor
 
 from .._stream import sample_keys
 from ._batching import RULES, call, one_by_one, vmapped
-from ._tape import Diverged, Slot, Step, Tape, results_of
+from ._keyed import noise
+from ._tape import Diverged, Slot, Step, Tape, aten, results_of
 
 _ONE_SAMPLE = torch.tensor([0, 1], device="cpu")
+
+
+# Their results are always new memory.
+_ALLOCATING = {"linear", "conv1d", "conv2d", "conv3d", "batch_norm", "relu", "gelu", "add", "softmax", "noise"}
+
+
+def _reusing_memory(steps: list[Step], outputs: list[Slot]) -> Iterator[Step]:
+    """The steps, with ReLU and noise done in place where nothing else reads their input. It is then in the cache."""
+    reads = Counter(chain(outputs, *(step.reads for step in steps)))
+    made = (step.results[0] for step in steps if step.name in _ALLOCATING)
+    spare = {slot for slot in made if slot is not None and slot.nbytes and reads[slot] == 1}
+    for step in steps:
+        if step.op is aten.relu.default and step.args[0] in spare:
+            yield step._replace(op=aten.relu_.default)
+        else:
+            yield step._replace(kwargs={"spare": True}) if step.op is noise and step.args[0] in spare else step
 
 
 class Replay:
     def __init__(self, tape: Tape, outputs: list[Slot], unbatched: set[Callable[..., Any]]) -> None:
         """``unbatched`` collects the operators that vmap has turned down, so that it is asked only once."""
-        self.steps, self._outputs, self._unbatched = tape.steps, outputs, unbatched
+        self.steps, self._outputs, self._unbatched = list(_reusing_memory(tape.steps, outputs)), outputs, unbatched
         self._key_slots = list(tape.keys)
         self._keys = torch.tensor(list(tape.keys.values()), dtype=torch.int64, device="cpu").unsqueeze(1)
 
