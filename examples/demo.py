@@ -64,7 +64,7 @@ def picture(x: Tensor, labels: Tensor, result: Prediction) -> Figure:
         panel.suptitle(title, fontweight="bold")
         for axes, i in zip(panel.subplots(1, SHOWN), indices, strict=True):
             guess = int(result.mean[i].argmax())
-            axes.imshow(x[i].view(8, 8), cmap="gray_r", vmin=0, vmax=1)
+            axes.imshow(x[i].view(8, 8).numpy(), cmap="gray_r", vmin=0, vmax=1)
             axes.set(xticks=[], yticks=[], xlabel=f"p = {result.mean[i, guess]:.2f} ± {result.std[i, guess]:.2f}")
             axes.set_title(f"{labels[i]}, read as {guess}", color="black" if guess == labels[i] else "red", size=10)
     return figure

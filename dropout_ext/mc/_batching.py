@@ -61,6 +61,18 @@ def _batch_norm(step: Step, count: int) -> Any:
     return None if uses_batch_statistics else _folded(step, count)
 
 
+def _attention(step: Step, count: int) -> Any:
+    """Without dropout, which is written out instead. The fused kernels take four dimensions."""
+    slots = {name: slot for name, slot in step.kwargs.items() if type(slot) is Slot}
+    parts = {name: _batched(slot, count) for name, slot in slots.items()}
+    batch = parts["query"].shape[1]
+    if not all(slots[name].sampled and parts[name].shape[:-3] == (count, batch) for name in ("query", "key", "value")):
+        return None
+    if (mask := parts.get("attn_mask")) is not None:
+        parts["attn_mask"] = mask[(slice(None), *[None] * (5 - mask.dim()))].expand(-1, batch, -1, -1, -1)
+    return step.op(**step.kwargs | {name: x.flatten(0, 1) for name, x in parts.items()}).unflatten(0, (count, batch))
+
+
 def _recurrent(step: Step, count: int) -> Any:
     """The samples join the batch as its fastest dimension, which keeps a packed batch sorted by length."""
     op, x, state, *weights = step.args
@@ -106,6 +118,8 @@ RULES: dict[Callable[..., Any], Rule] = {
     aten.layer_norm.default: _leading,
     aten.batch_norm.default: _batch_norm,
     aten.group_norm.default: _folded,
+    aten.adaptive_avg_pool2d.default: _folded,
+    aten.scaled_dot_product_attention.default: _attention,
 }
 
 

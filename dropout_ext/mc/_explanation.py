@@ -20,7 +20,7 @@ class Site(NamedTuple):
 def sites_of(plan: Plan, draws: Draws) -> tuple[Site, ...]:
     sites = []
     for name, known in plan.sites.items():
-        visits = [visit for visit in draws.first.visits if visit.site == name]
+        visits = [visit for visit in draws.first.trail.visits if visit.site == name]
         rate = next((visit.rate for visit in visits if visit.training and name not in plan.off), known.rate)
         sampled = sum(visit.sampled for visit in visits)
         if sampled:

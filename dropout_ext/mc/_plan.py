@@ -15,7 +15,8 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
 from torch.nn.modules.dropout import _DropoutNd
 
-from ._pass import Inputs, Pass, Switches, Visit
+from ._pass import Inputs, Pass
+from ._trail import Switches, Visit
 
 _DEPTH_CLASS = re.compile("drop_?path|stochastic_?depth|layer_?drop", re.IGNORECASE)
 _DROPOUT_CLASS = re.compile("drop", re.IGNORECASE)
@@ -52,18 +53,20 @@ def _calls_of(owner: str, visits: list[Visit]) -> set[tuple]:
 
 def _is_extra_branch(visit: Visit, base: Pass) -> bool:
     """Whether the call is in a part of the network that only training runs, such as an auxiliary head."""
-    return any(name not in base.callers and list(base.inputs.modules[name].parameters()) for name in visit.path)
+    return any(name not in base.trail.callers and list(base.inputs.modules[name].parameters()) for name in visit.path)
 
 
 class Plan:
     def __init__(self, selection: str | Sequence[str], stochastic_depth: bool, may_force: bool = True) -> None:
         self._selection, self._stochastic_depth, self._may_force = selection, stochastic_depth, may_force
+        way_out = "leave it out with sites=" if may_force else "try MCPredictor, which needs fewer flags"
+        self._remedy = f"Put the dropout in a module of its own, or {way_out}"
         self.sites: dict[str, Visit] = {}
         self.off: dict[str, str] = {}  # the reason for each site that stays off
         self.gates: set[str] = set()
         self._forced: dict[str, str] = {}  # each site with its module
         self._last: tuple[str, int] | None = None
-        self._seen: set[tuple[str, str]] = set()
+        self._seen: set[tuple] = set()
         self._zero_rates: list[tuple[nn.Module, str]] = []
 
     def is_stale(self) -> bool:
@@ -75,11 +78,11 @@ class Plan:
         moves = 0
         while True:
             result = Pass(inputs, Switches(self.gates, self._forced, self._is_sampled), key, sample).run()
-            if not (result.seen <= self._seen and self._seen) and self._extend(result):
+            if not (result.trail.seen <= self._seen and self._seen) and self._extend(result):
                 continue
             if self._selection != "last":
                 return result
-            live = [(v.site, v.turn) for v in result.visits if v.live and v.is_dropout and v.site not in self.off]
+            live = [(v.site, v.turn) for v in result.trail.visits if v.live and v.is_dropout and v.site not in self.off]
             if not live or live[-1] == self._last:
                 return result
             if (moves := moves + 1) > 2:
@@ -97,19 +100,21 @@ class Plan:
         probed = self._probe(base)
         trained = [visit for visit in probed if not _is_extra_branch(visit, base)]
         # Attention has no training argument, so without a rate it is no site at all.
-        visits = [v for v in (*base.visits, *trained) if v.live or (v.training and v.kind != "attention")]
+        visits = [v for v in (*base.trail.visits, *trained) if v.live or (v.training and v.kind != "attention")]
         new = {v.site: v for v in visits if not (v.site in self.sites and self.sites[v.site].live)}
         off = self.off | {site: reason for site, visit in new.items() if (reason := self._why_off(visit, base))}
         self._check_names(base, {*self.sites, *new})
 
         gates, forced = set(self.gates), dict(self._forced)
-        already = {visit.place for visit in base.visits if visit.live}
+        already = {visit.place for visit in base.trail.visits if visit.live}
         needed = [visit for visit in visits if visit.live and visit.site not in off and visit.place not in already]
         # Nothing can stand in for a hand-written dropout, so its module cannot be checked.
         unchecked = {visit.owner for visit in needed if not visit.is_dropout}
         owners = {visit.owner for visit in needed} - unchecked
         alike = {
-            name for name in owners if self._may_force and _calls_of(name, base.visits) == _calls_of(name, trained)
+            name
+            for name in owners
+            if self._may_force and _calls_of(name, base.trail.visits) == _calls_of(name, trained)
         }
         forced |= {visit.site: visit.owner for visit in needed if visit.owner in alike}
         gated = [visit for visit in needed if visit.owner in owners - alike]
@@ -121,7 +126,7 @@ class Plan:
         self._forced = {site: owner for site, owner in forced.items() if owner not in self.gates}
         self.sites |= new
         self.off = off
-        self._seen |= base.seen | {("", "")}
+        self._seen |= base.trail.seen | {("", "")}
         self._zero_rates = [
             (module, name)
             for module in modules.values()
@@ -141,21 +146,21 @@ class Plan:
             try:
                 probe.run()
             except Exception as error:
-                culprit = next((name for name in reversed(probe.path) if name in training), None)
+                culprit = next((name for name in reversed(probe.trail.path) if name in training), None)
                 if culprit is None or isinstance(error, torch.OutOfMemoryError):
                     raise
                 failures[culprit] = error
                 culprits = {culprit}
             else:
-                skipping = {caller for name, caller in base.callers.items() if name not in probe.callers}
-                culprits = {name for name in training if name in skipping and name in probe.callers}
-            visits += [v for v in probe.visits if v.owner in training or v.training]
+                skipping = {caller for name, caller in base.trail.callers.items() if name not in probe.trail.callers}
+                culprits = {name for name in training if name in skipping and name in probe.trail.callers}
+            visits += [v for v in probe.trail.visits if v.owner in training or v.training]
             if not culprits:
                 break
             training = training - culprits
 
         probed = {visit.site for visit in visits}
-        for visit in base.visits:
+        for visit in base.trail.visits:
             if visit.owner in failures and visit.rate and visit.site not in probed and self._is_named(visit.site):
                 raise RuntimeError(
                     f"cannot tell whether training turns on {visit.site}, since its module fails in train mode on "
@@ -168,7 +173,7 @@ class Plan:
 
     def _why_off(self, visit: Visit, base: Pass) -> str | None:
         owner = base.inputs.modules[visit.owner]
-        if not visit.is_dropout and any(other.site == visit.site for other in base.visits):
+        if not visit.is_dropout and any(other.site == visit.site for other in base.trail.visits):
             return None  # eval mode draws it too
         if not self._is_named(visit.site) or (not visit.is_dropout and self._selection == "last"):
             return "not in sites="
@@ -188,7 +193,7 @@ class Plan:
 
     def _check_names(self, base: Pass, sites: set[str]) -> None:
         if not isinstance(self._selection, str):
-            unreached = base.inputs.modules.keys() - base.callers.keys()
+            unreached = base.inputs.modules.keys() - base.trail.callers.keys()
             callable_later = {name for name in unreached if not base.inputs.modules[name]._modules}
             for pattern in self._selection:
                 if not any(_matches(pattern, name) for name in sites | callable_later):
@@ -210,20 +215,20 @@ class Plan:
             if cause:
                 raise RuntimeError(
                     f"cannot turn on {_listed(visit.site for visit in missing)}: train mode in {_listed(opened)} "
-                    f"also {cause}. Put the dropout in a module of its own, or leave it out with sites="
+                    f"also {cause}. {self._remedy}"
                 )
-            live = {visit.place for visit in trial.visits if visit.live}
+            live = {visit.place for visit in trial.trail.visits if visit.live}
             if not (missing := [visit for visit in missing if visit.place not in live]):
-                return gates, trial.seen
+                return gates, trial.trail.seen
         raise RuntimeError(
             f"cannot turn on {_listed(visit.site for visit in missing)}: it runs in train mode, but the training "
-            "flag that decides so is not that of a module that calls it. Leave it out with sites="
+            f"flag that decides so is not that of a module that calls it. {self._remedy}"
         )
 
 
 def _side_effect(base: Pass, trial: Pass) -> str | None:
     """What ``trial``, with more flags set but no more dropout, does that ``base`` does not."""
-    draws = [{visit.site for visit in run.visits if not visit.is_dropout} for run in (base, trial)]
+    draws = [{visit.site for visit in run.trail.visits if not visit.is_dropout} for run in (base, trial)]
     if extra := draws[1] - draws[0]:
         return f"draws other random numbers ({_listed(extra)})"
     if changed := trial.changed - base.changed:

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 
 _ALONE = Ranks(None)
 _SAMPLES_TO_EXPLAIN = 16
+_MOVABLE = Tensor, nn.utils.rnn.PackedSequence
 
 
 def _check_count(name: str, value: int, least: int) -> None:
@@ -166,7 +167,7 @@ class MCPredictor:
             if dealers.size > 1:
                 digests.append(fingerprint(chosen))
             if index % dealers.size == dealers.rank:
-                chosen = tree_map_only(Tensor, lambda x: x.to(device), chosen)
+                chosen = tree_map_only(_MOVABLE, lambda x: x.to(device), chosen, lambda x: isinstance(x, _MOVABLE))
                 args, kwargs = ((), chosen) if isinstance(chosen, dict) else (_as_arguments(chosen), {})
                 own[index] = self._predict(args, kwargs, fold_in(key, index), helpers).to("cpu")
         dealers.check_same(digests, "batches, in the same order")

@@ -98,6 +98,16 @@ def causal_attention():
     return Net(forward), torch.randn(1, 4, 3, 2)
 
 
+def attention_after_dropout():
+    def forward(self, x):
+        h = self.drop(x)
+        for mask in (None, x[0, 0, :, :1] @ x[0, 0, :, :1].T, x[:, :1, None, :, 0] > -1, h @ h.mT):
+            h = F.scaled_dot_product_attention(h, h, h, mask) + F.adaptive_avg_pool2d(h, 1)
+        return F.scaled_dot_product_attention(x, h, h)
+
+    return Net(forward, drop=nn.Dropout(0.3)), torch.randn(2, 2, 3, 4)
+
+
 def encoder():
     layer = nn.TransformerEncoderLayer(8, 2, 16, 0.2, batch_first=True)
     return nn.TransformerEncoder(layer, 2), torch.randn(2, 3, 8)
@@ -198,6 +208,7 @@ MODELS = {
     "attention": lambda: attention(False),
     "attention_weights": lambda: attention(True),
     "causal_attention": causal_attention,
+    "attention_after_dropout": attention_after_dropout,
     "encoder": encoder,
     "functional": functional,
     "if_training": if_training,

@@ -55,7 +55,19 @@ def test_model_inputs_and_generator_are_left_alone(name):
 
 
 @pytest.mark.parametrize(
-    "name", ["mlp", "cnn", "lstm", "packed", "encoder", "our_noise", "fused", "dropconnect", "branch"]
+    "name",
+    [
+        "mlp",
+        "cnn",
+        "lstm",
+        "packed",
+        "encoder",
+        "our_noise",
+        "fused",
+        "dropconnect",
+        "branch",
+        "attention_after_dropout",
+    ],
 )
 def test_every_backend_draws_the_same_samples(device, name):
     model, x = MODELS[name]()

@@ -4,6 +4,7 @@ import copy
 import pickle
 import re
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import pytest
@@ -186,6 +187,22 @@ def test_wrappers_and_contexts_change_nothing():
     result = dx.MCPredictor(model, 6)(x.requires_grad_())
     assert not result.mean.requires_grad
     assert not result.mean.is_inference()
+
+
+def test_a_compiled_part_runs_eagerly_and_is_still_compiled_afterwards():
+    graphs = []
+    part = torch.compile(nn.Sequential(nn.Dropout(), nn.ReLU()), backend=lambda graph, _: graphs.append(graph) or graph)
+    assert dx.MCPredictor(nn.Sequential(part), 9).sample(torch.ones(9)).unique().tolist() == [0, 2]
+    assert not graphs
+    part(torch.ones(9))
+    assert graphs
+
+
+def test_dropout_in_another_thread_is_refused():
+    with ThreadPoolExecutor(1) as pool:
+        model = Net(lambda self, x: pool.submit(self.b, self.a(x)).result(), a=nn.Dropout(), b=nn.Dropout())
+        with pytest.raises(RuntimeError, match="b ran in another thread"):
+            dx.MCPredictor(model)(torch.ones(4))
 
 
 def test_a_used_predictor_can_be_copied():
