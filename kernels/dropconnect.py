@@ -14,6 +14,20 @@ def _kept(seed, offset, threshold, pair, block, columns):
     return noise_values(seed, offset, threshold, (pair * (columns // 8 + 1) + block) * 8, BERNOULLI, 8)
 
 
+@triton.jit
+def _halves(tile):
+    return tl.split(tl.reshape(tile, (tile.shape[0], tile.shape[1] // 2, 2)))
+
+
+@triton.jit
+def _columns(tile):
+    """Columns i, i + 8, i + 16, ... for each i below 8."""
+    even, odd = _halves(tile)
+    evens, odds = _halves(even), _halves(odd)
+    a, b, c, d = _halves(evens[0]), _halves(odds[0]), _halves(evens[1]), _halves(odds[1])
+    return a[0], b[0], c[0], d[0], a[1], b[1], c[1], d[1]
+
+
 @triton.jit(do_not_specialize=_SCALARS, do_not_specialize_on_alignment=["keys", "bias", "out"])
 def dropconnect_kernel(
     x,
@@ -85,21 +99,28 @@ def dropconnect_gradient_kernel(
     program, tiles = tl.program_id(0).to(tl.int64), tl.cdiv(columns // 8 + 1, BLOCKS)
     owner = program // tiles * OWNERS + tl.arange(0, OWNERS)[:, None]
     block = program % tiles * BLOCKS + tl.arange(0, BLOCKS)[None, :]
-    column = program % tiles * BLOCKS * 8 + tl.arange(0, BLOCKS * 8)[None, :]
 
     steps_per_slice = tl.cdiv(steps, tl.num_programs(1))
     step = tl.program_id(1) * steps_per_slice
     end = tl.minimum(steps, step + steps_per_slice)
-    sums = tl.zeros((OWNERS, BLOCKS * 8), wide)
+    # Each column of a block has a sum of its own. Side by side in one tensor, they would take the loads' layout,
+    # and each mask would pass through shared memory.
+    zero = tl.zeros((OWNERS, BLOCKS), wide)
+    sums = zero, zero, zero, zero, zero, zero, zero, zero
     while step < end:
         pair = owner * owner_stride + step * step_stride
         grad = tl.load(grad_out + pair, owner < owners, 0.0).to(wide)
-        values = tl.load(factors + step * columns + column, column < columns, 1.0).to(wide)
-        sums += tl.where(_kept(seed, offset, threshold, pair, block, columns), grad, grad * 0) * values
+        kept = _columns(_kept(seed, offset, threshold, pair, block, columns))
+        updated = ()
+        for i in tl.static_range(8):
+            values = tl.load(factors + step * columns + block * 8 + i, block * 8 + i < columns, 1.0).to(wide)
+            updated += (sums[i] + tl.where(kept[i], grad, grad * 0) * values,)
+        sums = updated
         step += 1
 
-    sums *= tl.full((), gain, tl.float64).to(wide)
     row = tl.program_id(1) * owners + owner
-    tl.store(out + row * columns + column, sums, (owner < owners) & (column < columns))
-    if last_column is not None:
-        tl.store(last_column + row + 0 * column, sums, (owner < owners) & (column == columns))
+    for i in tl.static_range(8):
+        result, column = sums[i] * tl.full((), gain, tl.float64).to(wide), block * 8 + i
+        tl.store(out + row * columns + column, result, (owner < owners) & (column < columns))
+        if last_column is not None:
+            tl.store(last_column + row + 0 * column, result, (owner < owners) & (column == columns))

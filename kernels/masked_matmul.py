@@ -6,6 +6,7 @@ shape of weight is compiled once.
 
 import triton
 import triton.language as tl
+from triton.language.target_info import is_cuda
 
 from .stream import BERNOULLI, load_key, noise_values
 
@@ -19,6 +20,16 @@ def _masked(tile, key, first_output, first_column, columns):
     first = output * columns + first_column + 8 * tl.arange(0, tile.shape[1] // 8)[None, :]
     kept = noise_values(seed, offset, threshold, first, BERNOULLI, 8)
     return (tile.to(tl.float32) * kept.to(tl.float32)).to(tile.dtype)  # multiplied, so that a dropped NaN stays NaN
+
+
+@triton.jit
+def _dot(a, b, sums, TF32: tl.constexpr):
+    """Unless TF32 is allowed, NVIDIA's tensor cores reach float32's precision in three passes."""
+    if is_cuda():
+        sums = tl.dot(a, b, sums, input_precision="tf32" if TF32 else "tf32x3")
+    else:
+        sums = tl.dot(a, b, sums, input_precision="ieee")
+    return sums
 
 
 @triton.jit
@@ -49,7 +60,7 @@ def masked_matmul_kernel(
     outputs: tl.constexpr,
     columns: tl.constexpr,
     BACKWARD: tl.constexpr,  # x is grad_out, and the result is the gradient for x
-    PRECISION: tl.constexpr,
+    TF32: tl.constexpr,
     ROWS: tl.constexpr,  # all of them, so that each mask is drawn once
     TILE: tl.constexpr,  # of the result's columns
     STEP: tl.constexpr,  # of the sum
@@ -67,7 +78,7 @@ def masked_matmul_kernel(
             weights = _masked(_load(weight, outputs, columns, start, own, STEP, TILE), key, start, own, columns)
         else:
             weights = _masked(_load(weight, outputs, columns, own, start, TILE, STEP), key, own, start, columns).T
-        sums = tl.dot(_load(x, rows, depth, 0, start, ROWS, STEP), weights, sums, input_precision=PRECISION)
+        sums = _dot(_load(x, rows, depth, 0, start, ROWS, STEP), weights, sums, TF32)
 
     sums *= gain
     if bias is not None:
@@ -89,7 +100,7 @@ def masked_outer_kernel(
     rows: tl.int32,
     outputs: tl.constexpr,
     columns: tl.constexpr,
-    PRECISION: tl.constexpr,
+    TF32: tl.constexpr,
     ROWS: tl.constexpr,
     TILE: tl.constexpr,
 ):
@@ -98,6 +109,6 @@ def masked_outer_kernel(
     program, tiles = tl.program_id(0).to(tl.int64), (columns + TILE - 1) // TILE
     top, left = program // tiles * TILE, program % tiles * TILE
     grads, values = _load(grad_out, rows, outputs, 0, top, ROWS, TILE), _load(x, rows, columns, 0, left, ROWS, TILE)
-    sums = tl.dot(grads.T, values, input_precision=PRECISION) * gain
+    sums = _dot(grads.T, values, tl.zeros((TILE, TILE), tl.float32), TF32) * gain
     pointers, live = _tile(out, outputs, columns, top, left, TILE, TILE)
     tl.store(pointers, _masked(sums.to(out.dtype.element_ty), (seed, offset, threshold), top, left, columns), live)

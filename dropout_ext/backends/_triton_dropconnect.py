@@ -14,7 +14,7 @@ from ._triton_launch import key_arguments, start
 # A tile is 16 masks by 32 blocks: four runs of Philox in flight for each of 128 threads.
 _MASKS, _BLOCKS = 16, 32
 # Narrow tiles spread few rows over more multiprocessors. Tensor cores take no side below 16.
-_LEAST_SIDE, _STEP, _OUTER_TILE = 16, 128, 64
+_LEAST_SIDE, _STEP_BYTES, _OUTER_TILE = 16, 256, 64
 
 
 def _noise(call: Connections) -> tuple:
@@ -22,8 +22,8 @@ def _noise(call: Connections) -> tuple:
 
 
 def _dot_options(call: Connections, like: Tensor) -> dict[str, Any]:
-    tf32 = like.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32" and not torch.version.hip
-    return {"PRECISION": "tf32" if tf32 else "ieee", "ROWS": max(_LEAST_SIDE, next_power_of_2(call.rows))}
+    tf32 = like.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
+    return {"TF32": tf32, "ROWS": max(_LEAST_SIDE, next_power_of_2(call.rows))}
 
 
 class TritonDropConnect:
@@ -33,7 +33,8 @@ class TritonDropConnect:
         rows = 4 if call.rows >= 4 else 1
         programs = cdiv(call.rows, rows) * cdiv(call.out_features, _MASKS // rows)
         arguments = call.x, call.weight, call.bias, out, *_noise(call), call.rows, call.out_features, call.in_features
-        start(dropconnect_kernel, (programs,), *arguments, ROWS=rows, OUTPUTS=_MASKS // rows, BLOCKS=_BLOCKS)
+        tile = {"ROWS": rows, "OUTPUTS": _MASKS // rows, "BLOCKS": _BLOCKS}
+        start(dropconnect_kernel, (programs,), *arguments, **tile, num_warps=out.element_size())  # 8 for float64
         return total(out, call.x.dtype)
 
     def dropconnect_backward(self, call: Connections, grad_out: Tensor) -> Gradients:
@@ -67,6 +68,6 @@ class TritonDropConnect:
     def _through_weight(self, call: Connections, x: Tensor, width: int, backward: bool) -> Tensor:
         out = x.new_empty(call.rows, width)
         arguments = x, call.weight, call.bias, out, *_noise(call), call.rows, call.out_features, call.in_features
-        options = _dot_options(call, x) | {"BACKWARD": backward, "TILE": _LEAST_SIDE, "STEP": _STEP}
+        options = _dot_options(call, x) | {"BACKWARD": backward, "TILE": _LEAST_SIDE, "STEP": _STEP_BYTES // x.element_size()}
         start(masked_matmul_kernel, (cdiv(width, _LEAST_SIDE),), *arguments, **options)
         return out

@@ -243,6 +243,11 @@ class TestLayers:
         layer, x = torch.compile(kind(6, 4), backend="aot_eager", fullgraph=True), torch.randn(3, 6)
         assert not torch.equal(layer(x), layer(x))
 
+    def test_monte_carlo_prediction_turns_it_on(self, kind):
+        model, x = nn.Sequential(kind(20, 4, p=0.3)).eval(), torch.randn(2, 20)
+        result = dx.MCPredictor(model, samples=1000, seed=0, task="regression")(x)
+        torch.testing.assert_close(result.std, dx.propagate_moments(model, x)[1].sqrt(), rtol=0.12, atol=0)
+
     def test_on_the_meta_device(self, kind):
         assert kind(6, 4, device="meta")(torch.empty(2, 3, 6, device="meta")).shape == (2, 3, 4)
 

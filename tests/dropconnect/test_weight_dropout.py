@@ -89,6 +89,12 @@ def test_a_failed_call_leaves_the_parameters(case):
     assert all(getattr(layer, name) is parameter for name, parameter in before.items())
 
 
+def test_monte_carlo_prediction_turns_it_on(case):
+    layer, _, x = case
+    predictor = dx.MCPredictor(layer.eval(), samples=4, seed=0, task="regression", output=first)
+    assert predictor(x).std.max() > 0.01
+
+
 def test_packed_sequences_and_keywords():
     layer = dx.weight_dropout(nn.GRU(3, 4), "weight_hh_l0")
     packed = nn.utils.rnn.pack_sequence([torch.randn(5, 3), torch.randn(2, 3)])
@@ -106,7 +112,10 @@ def test_rates_add_up_and_can_change():
 def test_a_convolution_compiles_whole():
     layer, x = dx.weight_dropout(nn.Conv1d(3, 4, 3)), torch.randn(2, 3, 5)
     compiled = torch.compile(layer, backend="aot_eager", fullgraph=True)
-    torch.testing.assert_close(seeded(compiled, x), seeded(layer, x))
+    out = compiled(x)
+    kept = torch.autograd.grad(out.sum(), layer.weight)[0] != 0
+    assert 0 < kept.sum() < kept.numel()
+    torch.testing.assert_close(out, torch.conv1d(x, 2 * kept * layer.weight, layer.bias))
 
 
 def test_an_fx_graph_follows_eval():
