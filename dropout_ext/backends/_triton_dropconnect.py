@@ -68,6 +68,10 @@ class TritonDropConnect:
     def _through_weight(self, call: Connections, x: Tensor, width: int, backward: bool) -> Tensor:
         out = x.new_empty(call.rows, width)
         arguments = x, call.weight, call.bias, out, *_noise(call), call.rows, call.out_features, call.in_features
-        options = _dot_options(call, x) | {"BACKWARD": backward, "TILE": _LEAST_SIDE, "STEP": _STEP_BYTES // x.element_size()}
+        options = _dot_options(call, x) | {
+            "BACKWARD": backward,
+            "TILE": _LEAST_SIDE,
+            "STEP": _STEP_BYTES // x.element_size(),
+        }
         start(masked_matmul_kernel, (cdiv(width, _LEAST_SIDE),), *arguments, **options)
         return out

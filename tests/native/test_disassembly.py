@@ -50,3 +50,9 @@ def test_instructions_an_element(kernels):
     bf16_bernoulli_full = "bfloat16LNS_12DistributionE0ELNS0_9MaskShapeE0ENS0_10AffineStep"
     (kernel,) = [kernel for kernel in kernels if bf16_bernoulli_full in kernel.name]
     assert kernel.shortest_run(r"STG\.E\.128", 4) / 32 <= 14
+
+
+def test_dropconnect_kernels_load_16_bytes_at_a_time(kernels):
+    dropconnect = [kernel for kernel in kernels if "DropConnect" in kernel.name]
+    assert len(dropconnect) == 4 * 2  # dtypes x (forward, gradient)
+    assert all(kernel.count(r"LDG\.E\.128") for kernel in dropconnect)

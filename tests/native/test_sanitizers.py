@@ -18,6 +18,7 @@ ROOT = Path(__file__).parents[2]
 FOLDER = ROOT / "build/sanitized"
 FLAGS = ["-O1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
 TESTS = ["tests/test_stream.py", "tests/test_kernels.py", "tests/test_fused.py", "tests/native/test_far_blocks.py"]
+TESTS += ["tests/dropconnect/test_kernels.py", "tests/dropconnect/test_far_rows.py"]
 
 
 def run_tests(modules, backend):

@@ -49,3 +49,15 @@ def test_one_kernel_serves_every_key_rate_and_size(compiled):
 def test_instructions_an_element(compiled):
     (kernel,) = compiled[1]["dropout"]
     assert kernel.shortest_run(r"STG\.E\.128", 4) / 32 <= 17
+
+
+def test_dropconnect_draws_each_mask_in_one_thread(compiled):
+    """A thread has four masks of about 18 multiplications each. A layout that splits blocks would double them."""
+    kernels = compiled[1]["dropconnect"]
+    assert len(kernels) == 3
+    assert all(kernel.count(r"IMAD\.WIDE\.U32") < 2 * 4 * 18 for kernel in kernels)
+
+
+@pytest.mark.parametrize("case", ["masked_matmul", "masked_matmul_float32"])
+def test_masked_matmuls_use_tensor_cores(compiled, case):
+    assert [kernel.count(r"\bHG?MMA") > 0 for kernel in compiled[1][case]] == [True] * 3

@@ -44,6 +44,12 @@ def softmax_moments(*shape):
     Moments("segmentation", 1, False, torch.ones(shape)).add(torch.ones(3, *shape))
 
 
+def dropconnect(columns, dtype, per_example):
+    x, weight = ones(8, columns, dtype=dtype), ones(48, columns, dtype=dtype)
+    out = DF.dropconnect_linear(x, weight, ones(48, dtype=dtype), per_example=per_example)
+    out.backward(out)
+
+
 CASES = {
     "dropout": many_keys_and_rates,
     "float32": lambda: DF.dropout(ones(64, dtype=torch.float32)),
@@ -63,6 +69,9 @@ CASES = {
     "softmax_rows": lambda: softmax_moments(4, 5000),
     "softmax_columns": lambda: softmax_moments(2, 21, 64),
     "silu": lambda: fused("silu", torch.float32),
+    "dropconnect": lambda: dropconnect(256, torch.bfloat16, True),
+    "masked_matmul": lambda: dropconnect(256, torch.bfloat16, False),
+    "masked_matmul_float32": lambda: dropconnect(264, torch.float32, False),
 }
 
 
