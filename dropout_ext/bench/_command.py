@@ -16,6 +16,7 @@ from ._results import Result, load_results, save_results
 from ._table import table
 
 _MOST_ELEMENTS = 2**30
+_MOST_CASES = 2000
 # A shape for each rank that some operation needs.
 _SHAPES = {3: (32, 128, 256), 4: (16, 64, 32, 32), 5: (8, 32, 16, 16, 16)}
 
@@ -56,6 +57,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _cases(options: argparse.Namespace) -> list[Case]:
+    if not 1 <= options.count <= _MOST_CASES:
+        raise ValueError(f"--count has to be between 1 and {_MOST_CASES:,}, not {options.count}")
     chosen = {name: getattr(options, name) for name in ("op", "dtype", "layout", "passes", "interface")}
     if not options.shape:
         sweep = options.suite == "sweep"

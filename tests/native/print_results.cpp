@@ -1,0 +1,57 @@
+// Runs one instruction set's kernels on fixed inputs and writes the results to standard output, each as a line
+// "name dtype bytes" and then that many bytes. It needs no Python, so it can run under an emulator.
+#include <cstdio>
+#include <string>
+#include <vector>
+
+#include "cpu/kernels.cpp"
+
+using namespace dx;
+using namespace dx::DX_ISA;
+
+constexpr int64_t kRows = 70, kWidth = 303, kSize = kRows * kWidth;
+constexpr Keys kKeys = {{0xFEDCBA9876543210, 0xFFFFFFFFFFFFFFFF}, nullptr, false};
+constexpr uint32_t kThreshold = 1288490188;
+
+template <class T>
+void print(const std::string& name, const char* dtype, const std::vector<T>& values) {
+  printf("%s %s %zu\n", name.c_str(), dtype, values.size() * sizeof(T));
+  fwrite(values.data(), sizeof(T), values.size(), stdout);
+}
+
+template <class T>
+void run(Dtype dtype, const char* type) {
+  using M = MathFor<T>;
+  std::vector<T> x(kSize), out(2 * kSize);
+  for (int64_t i = 0; i < kSize; ++i) store_part(&x[i], typename M::Float{} + float(i * 37 % 255 - 127) / 32, 1);
+
+  for (int distribution = 0; distribution < 3; ++distribution) {
+    for (Geometry geometry : {Geometry{2, kSize, 1, 1}, {2, kSize, kWidth, 1}, {2, kSize, 7, kWidth}}) {
+      const Affine<double> affine = {0, 1.375, -0.0, -0.0};
+      kernels.noise({x.data(), out.data(), 0, dtype, kKeys, Distribution(distribution), kThreshold, affine, geometry, {}}, 2);
+      print(distribution == 0 ? "exact" : "noise", type, out);
+    }
+  }
+  for (int activation = 1; activation < 5; ++activation) {
+    for (bool backward : {false, true}) {
+      const Fusion fusion = {x.data(), x.data(), kWidth, Activation(activation), backward};
+      kernels.noise({x.data(), out.data(), 0, dtype, kKeys, {}, kThreshold, {0, 1.375, 0, 0}, {1, kSize, 1, 1}, fusion}, 2);
+      print("fused", type, out);
+    }
+  }
+
+  // Sums of these inputs are exact in float32, whatever their order.
+  const char* wide = sizeof(T) == 8 ? "float64" : "float32";
+  std::vector<typename M::Scalar> y(kRows * 9), grad_x(kSize), grad_weight(9 * kWidth), grad_bias(9);
+  const Connections call = {x.data(), x.data(), x.data(), dtype, kKeys, kThreshold, 2, kRows, kWidth, 9};
+  kernels.dropconnect(call, {y.data(), 1}, 2);
+  kernels.dropconnect_backward(call, {x.data(), {grad_x.data(), 1}, {grad_weight.data(), 1}, grad_bias.data()}, 2);
+  for (const auto& result : {y, grad_x, grad_weight, grad_bias}) print("exact", wide, result);
+}
+
+int main() {
+  run<float>(Dtype::float32, "float32");
+  run<double>(Dtype::float64, "float64");
+  run<Half>(Dtype::float16, "float16");
+  run<BFloat16>(Dtype::bfloat16, "bfloat16");
+}
