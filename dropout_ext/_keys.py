@@ -56,6 +56,8 @@ def check_source(key: Tensor | None, generator: Generator | None) -> None:
         check_key(key)
         if generator is not None:
             raise ValueError("pass key or generator, not both")
+    elif generator is not None and not isinstance(generator, Generator):
+        raise TypeError(f"generator has to be a torch.Generator, but got {type(generator).__name__}")
 
 
 def fold_in(key: Tensor, n: int | Tensor) -> Tensor:

@@ -32,7 +32,7 @@ def apply_noise(
 ) -> Tensor:
     """Noise on ``x``, for a checked ``p`` and ``shared``. If ``sampled``, dimension 0 counts samples."""
     keyed = key is not None
-    if keyed:
+    if keyed or generator is not None:
         check_source(key, generator)
     if not (is_plain(x) and x.dtype in DTYPES and (key is None or is_plain_tensor(key))):
         if stock is not None and not keyed and generator is None and belongs_to_torch(x):
@@ -45,7 +45,7 @@ def apply_noise(
     p = float(p)
     layout, restore = plan(x.shape, x.stride(), shared, sampled, keyed, False)
     direct = inplace and _writable(x, layout.strides)
-    words = plain_key(x, key, generator, len(x) if sampled else 1)
+    words = plain_key(x, key, generator, x.shape[0] if sampled else 1)
     if x.requires_grad and torch.is_grad_enabled():
         out = PlainNoise.apply(x, (words, kind, p, layout, direct))
     elif direct:

@@ -30,7 +30,7 @@ def philox(seed: Word, offset: Word, block: Word) -> tuple[Word, Word, Word, Wor
 
 def folded(seed: Word, offset: Word, n: Word) -> tuple[Word, Word]:
     """The key that block 2^63 + n spells."""
-    w0, w1, w2, w3 = philox(seed, offset, n + -(2**63))
+    w0, w1, w2, w3 = philox(seed, offset, n | -(2**63))
     return w0 | (w1 << 32), w2 | (w3 << 32)
 
 

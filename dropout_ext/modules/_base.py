@@ -16,9 +16,11 @@ class LeafModule(nn.Module):
     def _compute(self, *inputs: Any) -> Tensor:
         raise NotImplementedError
 
-    def _call(self, *inputs: Any) -> Any:
-        x = inputs[0]
-        if not isinstance(x, Proxy) or not isinstance(tracer := x.tracer, Tracer) or tracer.root is self:
+    def _call(self, x: Any, *rest: Any) -> Any:
+        if not isinstance(x, Proxy):
+            return self._compute(x, *rest) if rest else self._compute(x)  # unpacking slows the call
+        inputs, tracer = (x, *rest), x.tracer
+        if not isinstance(tracer, Tracer) or tracer.root is self:
             return self._compute(*inputs)
         if not type(self).forward.__module__.startswith("dropout_ext."):
             return self._compute(*inputs)  # a user's own forward is being traced, as for PyTorch's subclasses

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils.checkpoint import checkpoint
 
@@ -104,6 +105,26 @@ def test_p_may_change_between_calls():
     compiled = torch.compile(module, fullgraph=True, backend="aot_eager")
     for module.p in (0.5, 0.75, 0.875):
         assert compiled(x).max() == 1 / (1 - module.p)
+
+
+def test_a_generator_breaks_the_graph_but_stays_right():
+    x = torch.ones(256, device=DEVICE, requires_grad=True)
+    first, second = (torch.Generator(DEVICE).manual_seed(1) for _ in range(2))
+    compiled = torch.compile(lambda x, generator: DF.dropout(x * 1, generator=generator), backend="aot_eager")
+    y = compiled(x, first)
+    assert torch.equal(torch.autograd.grad(y.sum(), x)[0], y)
+    assert torch.equal(compiled(x, second), y)
+    assert not torch.equal(compiled(x, second), y)
+
+
+def test_past_the_limit_on_recompilations():
+    module, x = dx.Dropout(), torch.ones(256, device=DEVICE, requires_grad=True)
+    compiled = torch.compile(nn.Sequential(nn.ReLU(), module), backend="aot_eager")
+    with torch._dynamo.config.patch(recompile_limit=1):
+        for module.p in (0.5, 0.75, 0.875, 0.9375, 0.5):
+            y = compiled(x)
+            assert y.max() == 1 / (1 - module.p)
+            assert torch.equal(torch.autograd.grad(y.sum(), x)[0], y)
 
 
 def test_an_input_changed_in_place():

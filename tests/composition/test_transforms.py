@@ -138,7 +138,6 @@ def test_nested_tensors_go_to_torch(layout):
             function(x)
 
 
-@pytest.mark.filterwarnings("ignore:The .grad attribute of a Tensor that is not a leaf")  # from opcheck itself
 def test_opcheck():
     ops, x = torch.ops.dropout_ext, torch.randn(4, 3, 5, requires_grad=True)
     bias, other = torch.randn(5, requires_grad=True), torch.randn(4, 3, 5, requires_grad=True)

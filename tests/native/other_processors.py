@@ -12,15 +12,16 @@ import torch
 
 HERE = Path(__file__).parent
 BUILDS = {
-    "baseline": (["g++"], []),
-    "neon": (["aarch64-linux-gnu-g++", "-DDX_NEON"], ["qemu-aarch64", "-L", "/usr/aarch64-linux-gnu"]),
-    "avx512": (["g++", "-DDX_AVX512", f"-I{HERE / 'avx512'}", "-Wno-psabi"], []),
+    "baseline": (["g++", "-O3"], []),
+    "neon": (["aarch64-linux-gnu-g++", "-O3", "-DDX_NEON"], ["qemu-aarch64", "-L", "/usr/aarch64-linux-gnu"]),
+    # The optimiser takes minutes over vectors that are wider than the hardware's.
+    "avx512": (["g++", "-O0", "-DDX_AVX512", f"-I{HERE / 'avx512'}", "-Wno-psabi"], []),
 }
 
 
 def results(name, folder):
     compiler, emulator = BUILDS[name]
-    flags = ["-std=c++17", "-O3", "-fopenmp", "-fno-math-errno", f"-DDX_ISA={name}", f"-I{HERE.parents[1] / 'csrc'}"]
+    flags = ["-std=c++17", "-fopenmp", "-fno-math-errno", f"-DDX_ISA={name}", f"-I{HERE.parents[1] / 'csrc'}"]
     subprocess.run([*compiler, *flags, HERE / "print_results.cpp", "-o", folder / name], check=True)
     output = io.BytesIO(subprocess.check_output([*emulator, folder / name]))
     while header := output.readline():
