@@ -29,7 +29,7 @@ CASES = {
     "small-mlp-8": (partial(cases.mlp, (20, 128, 64, 3)), (8,), (2,), {"loop": 6}),
     "small-mlp-1024": (partial(cases.mlp, (20, 128, 64, 3)), (1024,), (4,), {"loop": 6, "best peer": 2}),
     "large-mlp": (partial(cases.mlp, (784, 1024, 1024, 10)), (256,), (1,), {"loop": 2.5, "floor": 1 / 1.15}),
-    "resnet18": (cases.resnet18, (1, 128), (1, 8), {"one pass": 1 / 1.5, "best peer": 3}),
+    "resnet18": (cases.resnet18, (1, 128), (1, 8), {"one pass": 1 / 1.5, "best peer": 3, "best library": 3}),
     "unet": (cases.unet, (1, 64), (1, 4), AT_THE_FLOOR),
     "cnn": (cases.cnn, (32, 28), (1, 4), AT_THE_FLOOR),
     "distilbert": (cases.distilbert, (1, 12), (1, 2), AT_THE_FLOOR),
@@ -104,17 +104,25 @@ def measure(name: str, args: argparse.Namespace) -> Result:
 
     contenders = {"MCPredictor": predictor, "floor": cases.floor(case, samples), "one pass": model}
     contenders |= recipes(case, inputs[0], samples) | (peers(case, inputs[0], samples) if args.peers else {})
-    calls = {label: on_changing_inputs(contender, inputs) for label, contender in contenders.items()}
+    calls = {
+        label: on_changing_inputs(contender, inputs)
+        for label, contender in contenders.items()
+        if label not in args.without
+    }
     timings = time_interleaved(calls, args.device, 0.001 if args.quick else 0.3 if args.device.type == "cpu" else 0.03)
     figures = {"first call, ms": 1e3 * first_call, "chunk": predictor.explain(inputs[0]).chunk_size or 1}
     return Result({"model": name, "input": "x".join(map(str, inputs[0].shape))}, timings, figures)
 
 
 def verdicts(result: Result) -> list[str]:
-    best_peer = min(result.speedup(name) for name in result.timings if name not in NOT_PEERS)
+    speedups = {name: result.speedup(name) for name in result.timings}
+    speedups["best peer"] = min(speedup for name, speedup in speedups.items() if name not in NOT_PEERS)
+    if "baal" in speedups:
+        speedups["best library"] = min(speedups["baal"], speedups["torch-uncertainty"])
     lines = []
     for contender, target in CASES[result.labels["model"]][3].items():
-        speedup = best_peer if contender == "best peer" else result.speedup(contender)
+        if (speedup := speedups.get(contender)) is None:
+            continue
         verdict = "met" if speedup >= target else "MISSED"
         lines.append(f"{result.labels['model']} vs {contender}: {speedup:.2f}x, target {target:.2f}x, {verdict}")
     return lines
@@ -124,6 +132,9 @@ def main() -> None:
     parser = cases.parser(__doc__)
     parser.add_argument("--peers", action="store_true", help="also time baal and torch-uncertainty")
     parser.add_argument("--models", nargs="+", choices=CASES, default=list(CASES))
+    parser.add_argument(
+        "--without", nargs="+", choices=("loop", "repeat", "vmap"), default=(), help="for a shorter run"
+    )
     args = parser.parse_args()
 
     results = []

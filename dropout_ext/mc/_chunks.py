@@ -1,5 +1,7 @@
 """How many samples run at once. The answer never depends on how many there are in all."""
 
+from functools import cache
+
 import torch
 
 from ._replay import Replay
@@ -9,6 +11,15 @@ _CACHE_BYTES = 8 << 20
 # On a GPU, this much keeps every multiprocessor busy, and more would only take memory.
 _GPU_BYTES = 1 << 30
 _MOST_SAMPLES = 1024
+
+
+@cache
+def keep_freed_memory() -> None:
+    """Stops glibc from handing each chunk's memory back to the system, only to fault it in again for the next.
+
+    It keeps twice the largest block that has been freed, of up to 32 MiB. This one is never touched.
+    """
+    bytes(31 << 20)
 
 
 def chunk_size(replay: Replay, device: torch.device) -> int:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._chunks import chunk_size
+from ._chunks import chunk_size, keep_freed_memory
 from ._pass import Inputs, Pass
 from ._plan import Plan
 from ._replay import Replay
@@ -54,6 +54,7 @@ class Draws:
         self.replay: Replay | None = None
         self.chunk_size = 1
         if self.is_random() and not self.why_looped:
+            keep_freed_memory()
             self.replay = Replay(self.first.tape, self.first.slots, sampler.unbatched)
             self.chunk_size = chunk or chunk_size(self.replay, self.first.outputs[0].device)
 

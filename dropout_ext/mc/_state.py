@@ -41,10 +41,11 @@ class SavedState:
 
     @cached_property
     def _storages(self) -> set[torch.UntypedStorage | None]:
-        values = tree_leaves(self._inputs)
+        tensors = tensors_in(tree_leaves(self._inputs))
         for module in self._modules.values():
-            values += [*module._buffers.values(), *module._parameters.values(), *vars(module).values()]
-        return {storage_of(x) for x in tensors_in(values)} - {None}
+            tensors += [x for x in (*module._buffers.values(), *module._parameters.values()) if x is not None]
+            tensors += [value for value in vars(module).values() if type(value) is Tensor]
+        return set(map(storage_of, tensors)) - {None}
 
     def before_write(self, x: Tensor, reshapes: bool = False) -> None:
         if (storage := storage_of(x)) in self._storages:

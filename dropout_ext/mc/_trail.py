@@ -72,8 +72,9 @@ class Trail:
     def leave(self, module: nn.Module, args: tuple, output: Any) -> None:
         if (name := self._names.get(id(module))) and threading.get_ident() == self._thread:
             # Deeper entries remain if the module caught an exception.
-            depth = len(self.path) - 1 - self.path[::-1].index(name)
-            del self.path[depth:], self._ordinals[depth:]
+            while self.path.pop() != name:
+                self._ordinals.pop()
+            self._ordinals.pop()
 
     def visit(self, kind: str, rate: float | None, training: bool) -> Visit:
         owner, ordinals = self.path[-1], self._ordinals[-1]
