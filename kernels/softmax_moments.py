@@ -6,8 +6,12 @@ The first kernel reduces over the classes and the second over the samples, so th
 import triton
 import triton.language as tl
 
+# Only the inner sizes and strides decide how loads coalesce; specialising on the rest would only recompile.
+_SIZES = ["samples", "outer", "classes", "sample_stride", "outer_stride"]
+_PARTS = ["logits", "scales"]
 
-@triton.jit(do_not_specialize=["samples"])
+
+@triton.jit(do_not_specialize=_SIZES, do_not_specialize_on_alignment=[*_PARTS, "entropies"])
 def softmax_kernel(
     logits,
     tops,
@@ -63,7 +67,7 @@ def _tile(starts, live, first, classes, class_stride, CLASSES: tl.constexpr):
     return tl.load(starts[:, None] + index * class_stride, live[:, None] & (index < classes), -float("inf"))
 
 
-@triton.jit(do_not_specialize=["samples", "first"])
+@triton.jit(do_not_specialize=[*_SIZES, "first"], do_not_specialize_on_alignment=_PARTS)
 def moments_kernel(
     logits,
     tops,

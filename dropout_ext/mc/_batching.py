@@ -115,6 +115,7 @@ RULES: dict[Callable[..., Any], Rule] = {
     recurrent_layer: _recurrent,
     torch.ops.dropout_ext.fused.default: _fused,
     aten.linear.default: _leading,
+    aten.gelu_.default: _leading,
     aten.layer_norm.default: _leading,
     aten.batch_norm.default: _batch_norm,
     aten.group_norm.default: _folded,

@@ -16,18 +16,19 @@ from ._tape import Diverged, Slot, Step, Tape, aten, results_of
 _ONE_SAMPLE = torch.tensor([0, 1], device="cpu")
 
 
+_IN_PLACE: dict[Any, Any] = {aten.relu.default: aten.relu_.default, aten.gelu.default: aten.gelu_.default}
 # Their results are always new memory.
 _ALLOCATING = {"linear", "conv1d", "conv2d", "conv3d", "batch_norm", "relu", "gelu", "add", "softmax", "noise"}
 
 
 def _reusing_memory(steps: list[Step], outputs: list[Slot]) -> Iterator[Step]:
-    """The steps, with ReLU and noise done in place where nothing else reads their input. It is then in the cache."""
+    """The steps, with activations and noise done in place where nothing else reads their input. It is then in the cache."""
     reads = Counter(chain(outputs, *(step.reads for step in steps)))
     made = (step.results[0] for step in steps if step.name in _ALLOCATING)
     spare = {slot for slot in made if slot is not None and slot.nbytes and reads[slot] == 1}
     for step in steps:
-        if step.op is aten.relu.default and step.args[0] in spare:
-            yield step._replace(op=aten.relu_.default)
+        if step.op in _IN_PLACE and step.args[0] in spare:
+            yield step._replace(op=_IN_PLACE[step.op])
         else:
             yield step._replace(kwargs={"spare": True}) if step.op is noise and step.args[0] in spare else step
 
