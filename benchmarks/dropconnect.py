@@ -160,7 +160,7 @@ def main() -> None:
 
     device = torch.empty(0, device=args.device).device
     all_sizes = QUICK_SIZES if args.quick else SIZES
-    seconds = 0.005 if args.quick else 0.02 if device.type == "cuda" else 0.3
+    seconds = 0.005 if args.quick else 0.02 if device.type == "cuda" else 0.15
     groups = {case: list(time_layers(case, all_sizes, device, seconds)) for case in CONTENDERS}
     groups["moments"] = [time_moments(sizes, device, seconds) for sizes in all_sizes]
     for case, results in groups.items():

@@ -14,7 +14,7 @@ using Address = std::optional<uintptr_t>;
 using ConnectionsTuple =
     std::tuple<Address, Address, Address, int, KeysTuple, uint32_t, double, int64_t, int64_t, int64_t>;
 using PartialsTuple = std::tuple<Address, int64_t>;
-using GradientsTuple = std::tuple<uintptr_t, PartialsTuple, PartialsTuple, Address>;
+using GradientsTuple = std::tuple<uintptr_t, PartialsTuple, PartialsTuple, PartialsTuple>;
 
 inline void* pointer(Address address) { return address ? data(*address) : nullptr; }
 
@@ -30,7 +30,7 @@ inline Partials unpack(const PartialsTuple& partials) {
 
 inline ConnectionGradients unpack(const GradientsTuple& gradients) {
   const auto& [grad_out, x, weight, bias] = gradients;
-  return {data(grad_out), unpack(x), unpack(weight), pointer(bias)};
+  return {data(grad_out), unpack(x), unpack(weight), unpack(bias)};
 }
 
 }  // namespace dx

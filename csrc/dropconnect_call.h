@@ -28,8 +28,7 @@ struct Partials {
 
 struct ConnectionGradients {
   const void* grad_out;
-  Partials x, weight;
-  void* bias;  // comes with the weight's, in as many slices
+  Partials x, weight, bias;  // the last two come together, in equally many slices
 };
 
 }  // namespace dx

@@ -114,8 +114,8 @@ def dropconnect_gradient_kernel(
         updated = ()
         for i in tl.static_range(8):
             values = tl.load(factors + step * columns + block * 8 + i, block * 8 + i < columns, 1.0).to(wide)
-            updated += (sums[i] + tl.where(kept[i], grad, grad * 0) * values,)
-        sums = updated
+            updated += (sums[i] + tl.where(kept[i], grad, grad * 0) * values,)  # type: ignore[assignment]
+        sums = updated  # type: ignore[assignment]
         step += 1
 
     row = tl.program_id(1) * owners + owner

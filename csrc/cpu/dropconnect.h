@@ -2,9 +2,7 @@
 // backward draws each mask once for all three gradients.
 #pragma once
 
-#include "../dropconnect_call.h"
-#include "mask_reader.h"
-#include "panel.h"
+#include "dropconnect_row.h"
 #include "parallel.h"
 
 namespace dx::DX_ISA {
@@ -14,7 +12,6 @@ class DropConnect {
  public:
   DropConnect(const Connections& call, int threads)
       : call_(call),
-        key_(call.keys.of_sample(0)),
         threads_(threads),
         pitch_(PanelMemory<S>::pitch_for(call.in + 1)),
         tile_(lesser(call.out, greater(kTileBytes / (pitch_ * int64_t(sizeof(S))), kLeastTile))) {}
@@ -31,7 +28,7 @@ class DropConnect {
         pack_weights(weights, first, count);
         for (int64_t row = rows.begin; row < rows.end; ++row) {
           pack_x(x, row);
-          forward_row(row * call_.out + first, count, x[0], weights, static_cast<S*>(out));
+          forward_row(call_, {row * call_.out + first, count}, x[0], weights, static_cast<S*>(out));
         }
       }
     });
@@ -43,7 +40,7 @@ class DropConnect {
   void backward(const ConnectionGradients& gradients) const {
     const int64_t batch = ForX ? lesser(call_.rows, kBatchTiles * greater(tile_, kLeastTile)) : call_.rows;
     const int64_t workers = workers_for(batch, call_.out), share = 1 + 2 * tile_ + (ForX ? batch : 0);
-    const PanelMemory<S> memory(workers * share, pitch_);
+    const PanelMemory<S> memory(workers * share, pitch_), grad_memory(workers, PanelMemory<S>::pitch_for(tile_ + 1));
     const auto x_sums_of = [&](int64_t worker) { return memory.panel.from(worker * share + 1 + 2 * tile_); };
 
     for (int64_t start = 0; start < call_.rows; start += batch) {
@@ -60,12 +57,14 @@ class DropConnect {
           if (ForWeight) weight_sums.clear(count);
           for (int64_t row = 0; row < rows; ++row) {
             if (ForWeight) pack_x(x, start + row);
-            backward_row<ForX, ForWeight>((start + row) * call_.out + first, count, gradients.grad_out, x[0],
-                                          weights, x_sums[ForX ? row : 0], weight_sums);
+            const Pairs pairs{(start + row) * call_.out + first, count};
+            grad_memory.panel.pack(worker, static_cast<const T*>(gradients.grad_out) + pairs.first, count, 0);
+            backward_row<ForX, ForWeight>(call_, pairs, grad_memory.panel[worker], x[0], weights,
+                                          x_sums[ForX ? row : 0], weight_sums);
           }
           for (int64_t i = 0; ForWeight && i < count; ++i) {
             deliver(gradients.weight.data, first + i, call_.in, weight_sums[i], start > 0);
-            deliver(gradients.bias, first + i, 1, weight_sums[i] + call_.in, start > 0);
+            deliver(gradients.bias.data, first + i, 1, weight_sums[i] + call_.in, start > 0);
           }
         }
       });
@@ -81,9 +80,7 @@ class DropConnect {
   }
 
  private:
-  using M = MathFor<T>;
-  using S = typename M::Scalar;
-  using V = typename M::Float;
+  using S = typename MathFor<T>::Scalar;
 
   // A tile of the weight, its gradient and a batch of x's gradient together fit a 512 KiB L2 cache.
   static constexpr int64_t kTileBytes = 64 << 10, kBatchTiles = 4;
@@ -108,15 +105,13 @@ class DropConnect {
     });
   }
 
-  static DX_INLINE S element(const void* values, int64_t index) {
-    return load_part(static_cast<const T*>(values) + index, 1)[0];
+  void pack_x(Panel<S> x, int64_t row) const {
+    x.pack(0, static_cast<const T*>(call_.x) + row * call_.in, call_.in, 1);
   }
-
-  void pack_x(Panel<S> x, int64_t row) const { x.pack(0, static_cast<const T*>(call_.x) + row * call_.in, call_.in, 1); }
 
   void pack_weights(Panel<S> weights, int64_t first, int64_t count) const {
     for (int64_t o = first; o < first + count; ++o) {
-      const S bias = call_.bias ? element(call_.bias, o) : 0;
+      const S bias = call_.bias ? load_part(static_cast<const T*>(call_.bias) + o, 1)[0] : 0;
       weights.pack(o - first, static_cast<const T*>(call_.weight) + o * call_.in, call_.in, bias);
     }
   }
@@ -127,42 +122,7 @@ class DropConnect {
     for (int64_t i = 0; i < width; ++i) to[i] = add ? to[i] + sums[i] : sums[i];
   }
 
-  // Both take `count` consecutive (row, output) pairs. They multiply by z, so that a dropped NaN stays NaN.
-  __attribute__((noinline)) void forward_row(int64_t first, int64_t count, const S* x, Panel<S> weights,
-                                             S* out) const {
-    const int64_t blocks = call_.row_blocks();
-    MaskReader<S> mask(key_, call_.threshold, uint64_t(first) * blocks);
-    for (int64_t o = 0; o < count; ++o) {
-      const S* weight = weights[o];
-      V sums{};
-      mask.read(blocks, [&](int64_t i, V z) __attribute__((always_inline)) {
-        sums += z * load(weight + i) * load(x + i);
-      });
-      S sum = 0;
-      DX_UNROLL
-      for (int lane = 0; lane < M::kWidth; ++lane) sum += sums[lane];
-      out[first + o] = sum * S(call_.gain);
-    }
-  }
-
-  template <bool ForX, bool ForWeight>
-  __attribute__((noinline)) void backward_row(int64_t first, int64_t count, const void* grad_out, const S* x,
-                                              Panel<S> weights, S* x_sum, Panel<S> weight_sums) const {
-    const int64_t blocks = call_.row_blocks();
-    MaskReader<S> mask(key_, call_.threshold, uint64_t(first) * blocks);
-    for (int64_t o = 0; o < count; ++o) {
-      const S *weight = weights[o], grad = element(grad_out, first + o) * S(call_.gain);
-      S* weight_sum = weight_sums[o];
-      mask.read(blocks, [=](int64_t i, V z) __attribute__((always_inline)) {
-        const V passed = z * grad;
-        if (ForX) store(x_sum + i, load(x_sum + i) + passed * load(weight + i));
-        if (ForWeight) store(weight_sum + i, load(weight_sum + i) + passed * load(x + i));
-      });
-    }
-  }
-
   const Connections& call_;
-  const Key key_;
   const int threads_;
   const int64_t pitch_, tile_;
 };

@@ -5,6 +5,11 @@
 
 namespace dx::DX_ISA {
 
+// Out of line, for the calls outside inner loops.
+__attribute__((noinline)) inline void draw_group(Key key, uint64_t first, uint32_t* words) {
+  philox_group(key, first, words);
+}
+
 // Rows start at any block and Philox runs on aligned groups, so the words pass through a window of two groups.
 template <class Scalar>
 class MaskReader {
@@ -12,8 +17,8 @@ class MaskReader {
   DX_INLINE MaskReader(Key key, uint32_t threshold, uint64_t first_block)
       : key_(key), threshold_(threshold), next_(first_block / kGroupBlocks * kGroupBlocks) {
     place_ = first_block - next_;
-    philox_group(key_, next_, window_);
-    philox_group(key_, next_ += kGroupBlocks, window_ + kGroupWords);
+    draw_group(key_, next_, window_);
+    draw_group(key_, next_ += kGroupBlocks, window_ + kGroupWords);
   }
 
   // Calls `body(column, z)` for each vector of the next `blocks` blocks, where z is 1 if kept and else 0.

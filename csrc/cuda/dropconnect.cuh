@@ -119,7 +119,8 @@ struct DropConnectGradientKernel {
   const T* grad_out;
   Octets<T> factors;
   int64_t owner_stride, step_stride;  // in (row, output) pairs
-  Wide<T>*out, *last_column;
+  Wide<T>* out;
+  Wide<T>* last_column;
   Grid grid;
 
   DX_INLINE void operator()(uint32_t block, uint32_t thread) const {
@@ -184,7 +185,7 @@ void dropconnect_backward_of(const Connections& call, const ConnectionGradients&
                    queue);
   };
   gradient(gradients.x, nullptr, call.weight, rows, outputs);
-  gradient(gradients.weight, gradients.bias, call.x, outputs, rows);
+  gradient(gradients.weight, gradients.bias.data, call.x, outputs, rows);
 }
 
 }  // namespace dx::cuda

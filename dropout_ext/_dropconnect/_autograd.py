@@ -30,8 +30,14 @@ def _wanted(ctx: Any, gradients: tuple[Tensor | None, ...]) -> tuple[Tensor | No
 
 
 def _each(apply: Callable[..., Any], size: int, in_dims: tuple, arguments: tuple) -> list[Any]:
-    """For vmap rules: a call for each entry of the batch. Each has masks of its own to draw."""
-    entries = [[each] * size if dim is None else each.unbind(dim) for each, dim in zip(arguments, in_dims, strict=True)]
+    """For vmap rules: a call for each entry of the batch, as each has masks of its own to draw.
+
+    An empty batch gets one call on zeros, for the results' shapes.
+    """
+    entries = [
+        [each] * max(size, 1) if dim is None else each.unbind(dim) if size else [each.sum(dim)]
+        for each, dim in zip(arguments, in_dims, strict=True)
+    ]
     return [apply(*entry) for entry in zip(*entries, strict=True)]
 
 
@@ -85,7 +91,7 @@ class TracedDropConnect(Function):
 
     @staticmethod
     def vmap(info: Any, in_dims: tuple, *arguments: Any) -> tuple[Tensor, int]:
-        return torch.stack(_each(TracedDropConnect.apply, info.batch_size, in_dims, arguments)), 0
+        return torch.stack(_each(TracedDropConnect.apply, info.batch_size, in_dims, arguments))[: info.batch_size], 0
 
 
 class TracedGradients(Function):
@@ -120,7 +126,7 @@ class TracedGradients(Function):
     @staticmethod
     def vmap(info: Any, in_dims: tuple, *arguments: Any) -> tuple[tuple[Tensor, ...], tuple[int, ...]]:
         results = _each(TracedGradients.apply, info.batch_size, in_dims, arguments)
-        return tuple(torch.stack(parts) for parts in zip(*results, strict=True)), (0, 0, 0)
+        return tuple(torch.stack(parts)[: info.batch_size] for parts in zip(*results, strict=True)), (0, 0, 0)
 
 
 def traced_dropconnect(

@@ -10,8 +10,7 @@ from ._choice import (
     use_backend,
     why_unavailable,
 )
-from ._connections import Connections, Gradients
-from ._interface import Backend, Fusion
+from ._interface import Backend, Connections, Fusion, Gradients
 from ._reference import apply_values
 from ._softmax import SoftmaxSums, add_deviations
 

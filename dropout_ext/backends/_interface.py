@@ -7,7 +7,9 @@ from torch import Tensor
 from .._keys import Key
 from .._layout import Geometry
 from .._noise import Noise
-from ._connections import Connections, Gradients
+
+# The gradients for x, the weight and the bias. Each is None if the factor that it needs was not given.
+Gradients = tuple[Tensor | None, Tensor | None, Tensor | None]
 
 
 class Fusion(NamedTuple):
@@ -17,6 +19,25 @@ class Fusion(NamedTuple):
     other: Tensor | None
     activation: str | None
     backward: bool
+
+
+class Connections(NamedTuple):
+    """dx::Connections. Backward takes ``x`` only for the parameters' gradients, and ``weight`` only for that of x."""
+
+    x: Tensor | None
+    weight: Tensor | None
+    bias: Tensor | None
+    key: Key
+    threshold: int
+    gain: float
+    rows: int
+    in_features: int
+    out_features: int
+
+    @property
+    def row_blocks(self) -> int:
+        """The Philox blocks that mask the weights and the bias of one output for one row."""
+        return self.in_features // 8 + 1
 
 
 class Backend(Protocol):

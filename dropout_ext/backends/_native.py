@@ -12,8 +12,8 @@ from .._keys import Key
 from .._layout import Geometry
 from .._noise import Noise
 from .._plain import DTYPES
-from ._connections import Connections, Gradients, gpu_slices, gradient_partials, new_partials, total, totals
-from ._interface import Fusion
+from ._interface import Connections, Fusion, Gradients
+from ._partials import Partials, gpu_slices, gradient_partials, new_partials, totals
 from ._softmax import SoftmaxSums
 
 _NO_FUSION = (0, 0, 1, 0, False)
@@ -40,8 +40,8 @@ def _pack_connections(call: Connections, dtype: torch.dtype) -> tuple:
     return _address(call.x), _address(call.weight), _address(call.bias), DTYPES[dtype], pack_key(call.key), *call[4:]
 
 
-def _pack_partials(partials: Tensor | None) -> tuple[int | None, int]:
-    return _address(partials), 0 if partials is None else partials.shape[0]
+def _pack_partials(partials: Partials | None) -> tuple[int | None, int]:
+    return (None, 0) if partials is None else (partials.terms.data_ptr(), partials.slices)
 
 
 class _Native:
@@ -81,11 +81,11 @@ class _Native:
         slices = gpu_slices(call.rows * call.out_features, call.row_blocks) if self.sliced else 1
         out = new_partials(x, slices, call.rows, call.out_features)
         self.module.dropconnect(_pack_connections(call, x.dtype), _pack_partials(out), self.place(x))
-        return total(out, x.dtype)
+        return out.total(x.dtype)
 
     def dropconnect_backward(self, call: Connections, grad_out: Tensor) -> Gradients:
-        partials = for_x, for_weight, for_bias = gradient_partials(call, grad_out, self.sliced)
-        gradients = grad_out.data_ptr(), _pack_partials(for_x), _pack_partials(for_weight), _address(for_bias)
+        partials = gradient_partials(call, grad_out, self.sliced)
+        gradients = grad_out.data_ptr(), *map(_pack_partials, partials)
         self.module.dropconnect_backward(_pack_connections(call, grad_out.dtype), gradients, self.place(grad_out))
         return totals(partials, grad_out.dtype)
 

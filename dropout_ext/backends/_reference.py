@@ -11,8 +11,7 @@ from .._activations import activate, activate_backward
 from .._keys import Key
 from .._layout import Geometry
 from .._noise import BERNOULLI, Noise
-from ._connections import Connections, Gradients
-from ._interface import Fusion
+from ._interface import Connections, Fusion, Gradients
 
 # DropConnect's masks are made for a few rows at a time.
 _MASK_ELEMENTS = 2**20

@@ -8,7 +8,8 @@ from triton import cdiv, next_power_of_2
 
 from ..kernels.dropconnect import dropconnect_gradient_kernel, dropconnect_kernel
 from ..kernels.masked_matmul import masked_matmul_kernel, masked_outer_kernel
-from ._connections import Connections, Gradients, gradient_partials, new_partials, total, totals
+from ._interface import Connections, Gradients
+from ._partials import gradient_partials, new_partials, totals
 from ._triton_launch import key_arguments, start
 
 # A tile is 16 masks by 32 blocks: four runs of Philox in flight for each of 128 threads.
@@ -32,21 +33,22 @@ class TritonDropConnect:
         out = new_partials(call.x, 1, call.rows, call.out_features)
         rows = 4 if call.rows >= 4 else 1
         programs = cdiv(call.rows, rows) * cdiv(call.out_features, _MASKS // rows)
-        arguments = call.x, call.weight, call.bias, out, *_noise(call), call.rows, call.out_features, call.in_features
+        sizes = call.rows, call.out_features, call.in_features
+        arguments = call.x, call.weight, call.bias, out.terms, *_noise(call), *sizes
         tile = {"ROWS": rows, "OUTPUTS": _MASKS // rows, "BLOCKS": _BLOCKS}
-        start(dropconnect_kernel, (programs,), *arguments, **tile, num_warps=out.element_size())  # 8 for float64
-        return total(out, call.x.dtype)
+        start(dropconnect_kernel, (programs,), *arguments, **tile, num_warps=out.terms.element_size())  # 8 for float64
+        return out.total(call.x.dtype)
 
     def dropconnect_backward(self, call: Connections, grad_out: Tensor) -> Gradients:
         partials = for_x, for_weight, for_bias = gradient_partials(call, grad_out, sliced=True)
         rows, outputs = call.rows, call.out_features
         for factors, out, last_column, axes in (
             (call.weight, for_x, None, (rows, outputs, outputs, 1)),
-            (call.x, for_weight, for_bias, (outputs, rows, 1, outputs)),
+            (call.x, for_weight, for_bias and for_bias.terms, (outputs, rows, 1, outputs)),
         ):
             if out is not None:
-                grid = cdiv(axes[0], _MASKS) * cdiv(call.row_blocks, _BLOCKS), len(out)
-                arguments = grad_out, factors, out, last_column, *_noise(call), *axes, call.in_features
+                grid = cdiv(axes[0], _MASKS) * cdiv(call.row_blocks, _BLOCKS), out.slices
+                arguments = grad_out, factors, out.terms, last_column, *_noise(call), *axes, call.in_features
                 start(dropconnect_gradient_kernel, grid, *arguments, OWNERS=_MASKS, BLOCKS=_BLOCKS)
         return totals(partials, grad_out.dtype)
 

@@ -145,6 +145,7 @@ def test_vmap(per_example):
     copies = partial(torch.vmap, lambda x: function(x, weight, bias))
     assert torch.equal(*copies(randomness="same")(x.expand(2, 3, 16)))
     assert not torch.equal(*copies(randomness="different")(x.expand(2, 3, 16)))
+    assert copies(randomness="same")(x.expand(0, 3, 16)).shape == (0, 3, 4)
     with pytest.raises(RuntimeError, match="randomness"):
         copies()(x.expand(2, 3, 16))
 
