@@ -132,7 +132,7 @@ def trained_network(depth: int, activation: type[nn.Module], width: int, steps: 
 
 
 def print_moment_errors(width: int, steps: int, samples: int) -> None:
-    print("| activation | hidden layers | error of the mean / true std | std / true std: median | 5% to 95% |")
+    print("| activation | hidden layers | median error of the mean / true std | std / true std: median | 5% to 95% |")
     print("|---|---|---|---|---|")
     for activation in (nn.ReLU, nn.Sigmoid):
         for depth in (1, 2, 4, 8):
