@@ -38,7 +38,9 @@ def softmax_kernel(
     top, winner = tl.full((ROWS,), -float("inf"), tl.float32), tl.zeros((ROWS,), tl.int64)
     first = tl.zeros((), tl.int64)
     while first < classes:
-        best, index = tl.max(_tile(starts, live, first, classes, class_stride, CLASSES), 1, return_indices=True)
+        x = _tile(starts, live, first, classes, class_stride, CLASSES)
+        # A NaN never wins. It reaches the results through the total.
+        best, index = tl.max(tl.where(x == x, x, -float("inf")), 1, return_indices=True)
         winner = tl.where(best > top, first + index, winner)
         top = tl.where(best > top, best, top)
         first += CLASSES
@@ -57,8 +59,7 @@ def softmax_kernel(
     tl.store(tops + row, top, live)
     tl.store(scales + row, 1 / total, live)
     tl.store(entropies + row, tl.log(total) - weighted / total, live)
-    # A NaN can make a padded place the winner.
-    tl.atomic_add(votes + (group * classes + winner) * inner + position, 1, live & (winner < classes), sem="relaxed")
+    tl.atomic_add(votes + (group * classes + winner) * inner + position, 1, live, sem="relaxed")
 
 
 @triton.jit
