@@ -12,6 +12,13 @@ from ._info import devices
 from ._keys import make_key
 from ._plain import DTYPES
 
+
+def _dropconnect(x: Tensor, key: Tensor, per_example: bool) -> Tensor:
+    """The rows, the weight and the bias all come from x, so its gradient covers all three."""
+    rows = x[0, 0] / 4
+    return DF.dropconnect_linear(rows, x[1, 1] / 4, x[2, 2, :, 0], 0.5, per_example=per_example, key=key)
+
+
 _CHECKS: dict[str, Callable[..., Tensor]] = {
     "dropout": partial(DF.dropout, p=0.3),
     "in place": lambda x, key: DF.dropout(x.clone(), 0.3, inplace=True, key=key),
@@ -21,6 +28,8 @@ _CHECKS: dict[str, Callable[..., Tensor]] = {
     "uniform": partial(DF.uniform_dropout, p=0.3),
     "mc": partial(DF.mc_dropout, p=0.3, samples=3),
     "fused": lambda x, key: DF.fused_dropout(x, bias=x[0, 0, 0].detach(), activation="gelu", key=key),
+    "dropconnect": lambda x, key: _dropconnect(x, key, per_example=True),
+    "masked matmul": lambda x, key: _dropconnect(x, key, per_example=False),
 }
 
 

@@ -83,7 +83,8 @@ def apply_fused(
 
 def is_recording_for_export() -> bool:
     """An exported or traced program should run where this library is not installed."""
-    return torch.compiler.is_exporting() or torch.jit.is_tracing()
+    # Not is_exporting(), which torch 2.11 takes to be true in all compiled code.
+    return torch.compiler._is_exporting_flag or torch.jit.is_tracing()
 
 
 def belongs_to_torch(x: Tensor) -> bool:

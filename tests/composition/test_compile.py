@@ -48,12 +48,13 @@ def test_drawn_masks_match_their_gradients(memory_format):
         assert y.std() > 0.1
 
 
-def test_masks_are_independent_and_follow_the_seed():
+def test_masks_are_independent_and_follow_the_seed(launches):
     module = dx.Dropout()
     compiled = torch.compile(lambda x: (module(x), module(x)), fullgraph=True)
     x = torch.ones(2**16, device=DEVICE)
     torch.manual_seed(1)
     first, second = compiled(x), compiled(x)
+    assert len(launches) == 4
     assert independent(*first)
     assert independent(first[0], second[0])
     torch.manual_seed(1)
