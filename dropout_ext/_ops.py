@@ -1,6 +1,5 @@
 """The registered operators, through which compilers, tracers and dispatch modes see our kernels."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -8,7 +7,7 @@ from torch import Tensor
 
 from . import _stream
 from ._launch import launch
-from ._layout import Walk, layout_of
+from ._layout import Dims, Walk, layout_of
 from ._noise import check_strength, noise_of
 from ._plain import DTYPES
 from .backends import Fusion
@@ -28,7 +27,7 @@ library.define(
 library.define("fold_in(Tensor key, Tensor n) -> Tensor", tags=_TAGS)
 
 
-def _output(x: Tensor, order: Sequence[int]) -> Tensor:
+def _output(x: Tensor, order: Dims) -> Tensor:
     return torch.empty_permuted(x.shape, order, dtype=x.dtype, device=x.device)
 
 

@@ -51,8 +51,17 @@ def default_name(device: torch.device) -> str:
     return next((name for name in preferred if why_unavailable(name, device) is None), "reference")
 
 
+def _forced_name() -> str | None:
+    return next(reversed(_forced.copy().values()), None)
+
+
 def backend_for(device: torch.device) -> Backend:
-    name = list(_forced.values())[-1] if _forced else default_name(device)
+    return _chosen(_forced_name() if _forced else None, device)
+
+
+@cache
+def _chosen(forced: str | None, device: torch.device) -> Backend:
+    name = forced or default_name(device)
     try:
         return load(name, device)
     except (ImportError, RuntimeError) as error:
@@ -67,7 +76,7 @@ def _has_triton_matmul(device: torch.device) -> bool:
 
 def masked_matmul_for(x: torch.Tensor, sizes: tuple[int, int, int]) -> MaskedMatmul | None:
     """Triton, if its fused matmul suits these (rows, in, out). It serves beside the cuda backend too."""
-    if not (list(_forced.values())[-1] == "triton" if _forced else _has_triton_matmul(x.device)):
+    if not (_forced_name() == "triton" if _forced else _has_triton_matmul(x.device)):
         return None
     if not all(sizes) or sizes[0] > _MOST_FUSED_ROWS or sizes[1] % 8 or x.dtype == torch.float64:
         return None

@@ -1,5 +1,5 @@
 from collections.abc import Callable
-from functools import wraps
+from functools import update_wrapper
 from typing import Any, TypeVar, cast
 
 from torch import Tensor
@@ -13,7 +13,6 @@ def overridable(function: Function) -> Function:
     """Lets tensor subclasses, FX proxies and torch function modes see the call, as PyTorch's functions do."""
     first = function.__code__.co_varnames[0]
 
-    @wraps(function)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         x = args[0] if args else kwargs.get(first)
         if has_torch_function_unary(x) and not is_compiling():
@@ -24,4 +23,4 @@ def overridable(function: Function) -> Function:
 
     # Dynamo caches by code object, and would otherwise count every function's compilations against one limit.
     wrapper.__code__ = wrapper.__code__.replace(co_name=function.__name__)
-    return cast(Function, wrapper)
+    return cast(Function, update_wrapper(wrapper, function))

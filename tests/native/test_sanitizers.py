@@ -17,7 +17,13 @@ ROOT = Path(__file__).parents[2]
 # Kept between runs, so that ninja rebuilds only what changed.
 FOLDER = ROOT / "build/sanitized"
 FLAGS = ["-O1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
-TESTS = ["tests/test_stream.py", "tests/test_kernels.py", "tests/test_fused.py", "tests/native/test_far_blocks.py"]
+TESTS = [
+    "tests/test_stream.py",
+    "tests/test_kernels.py",
+    "tests/test_fused.py",
+    "tests/mc/test_statistics.py",
+    "tests/native/test_far_blocks.py",
+]
 TESTS += ["tests/dropconnect/test_kernels.py", "tests/dropconnect/test_far_rows.py"]
 
 
