@@ -22,7 +22,7 @@ _ALLOCATING = {"linear", "conv1d", "conv2d", "conv3d", "batch_norm", "relu", "ge
 
 
 def _reusing_memory(steps: list[Step], outputs: list[Slot]) -> Iterator[Step]:
-    """The steps, with activations and noise done in place where nothing else reads their input. It is then in the cache."""
+    """The steps, with activations and noise done in place, and so in the cache, if nothing else reads their input."""
     reads = Counter(chain(outputs, *(step.reads for step in steps)))
     made = (step.results[0] for step in steps if step.name in _ALLOCATING)
     spare = {slot for slot in made if slot is not None and slot.nbytes and reads[slot] == 1}
