@@ -11,7 +11,7 @@ from ._keys import Key
 from ._launch import launch
 from ._layout import Layout, Walk
 from ._noise import gradient_kind, noise_of
-from ._ops import batch_first, library
+from ._ops import batch_first, register_differentiable
 from ._plain import is_plain
 
 
@@ -94,5 +94,4 @@ class TracedNoise(Function):
         return out.unflatten(0, x.shape[:2]), 0
 
 
-# A graph that was recorded with the bare operator in it can still be differentiated.
-library.impl("noise", TracedNoise.apply, "Autograd")
+register_differentiable("noise", TracedNoise.apply)

@@ -12,7 +12,7 @@ from ._keys import Key
 from ._launch import launch
 from ._layout import Layout, Walk
 from ._noise import noise_of
-from ._ops import library
+from ._ops import register_differentiable
 from ._plain import is_plain, is_transformed
 from .backends import Fusion
 
@@ -72,7 +72,6 @@ def _differentiable_operator(
     activation: str | None,
     backward: bool,
 ) -> Tensor:
-    """For a graph that was recorded with the bare operator in it."""
     walk = Walk(tuple(order), (), False)
     if not backward:
         return Fused.apply(x, bias, other, (key, p, walk, None, activation))
@@ -81,4 +80,4 @@ def _differentiable_operator(
     return activate_backward(noise_gradient(other, key, "bernoulli", p, walk, None), x, bias, activation)
 
 
-library.impl("fused", _differentiable_operator, "Autograd")
+register_differentiable("fused", _differentiable_operator)

@@ -1,5 +1,6 @@
 """The registered operators, through which compilers, tracers and dispatch modes see our kernels."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,10 +10,11 @@ from . import _stream
 from ._launch import launch
 from ._layout import Dims, Walk, layout_of
 from ._noise import check_strength, noise_of
-from ._plain import DTYPES
+from ._plain import DTYPES, is_plain, is_plain_tensor, is_transformed
 from .backends import Fusion
 
 library = torch.library.Library("dropout_ext", "DEF")
+_KERNELS: dict[str, Callable[..., Any]] = {}
 _TAGS = (torch.Tag.pt2_compliant_tag,)
 
 library.define(
@@ -58,6 +60,8 @@ def _fused(
     activation: str | None,
     backward: bool,
 ) -> Tensor:
+    if backward and (other is None or activation is None):
+        raise ValueError("the backward pass needs grad_out and an activation")
     for part, shape in ((bias, x.shape[-1:]), (other, x.shape)):
         if part is not None and (part.shape, part.dtype, part.device) != (shape, x.dtype, x.device):
             raise ValueError(
@@ -81,9 +85,34 @@ def batch_first(x: Tensor, dim: int | None, batch_size: int) -> Tensor:
     return x.expand(batch_size, *x.shape) if dim is None else x.movedim(dim, 0)
 
 
-library.impl("noise", _noise, "CompositeExplicitAutograd")
-library.impl("fused", _fused, "CompositeExplicitAutograd")
-library.impl("fold_in", _fold_in, "CompositeExplicitAutograd")
+def register_kernel(name: str, kernel: Callable[..., Any]) -> None:
+    _KERNELS[name] = kernel
+    library.impl(name, kernel, "CompositeExplicitAutograd")
+
+
+def register_differentiable(name: str, differentiable: Callable[..., Any]) -> None:
+    """Lets a graph that was recorded with the bare operator in it be differentiated.
+
+    Compiled graphs come this way too, with nothing to differentiate. They skip the Function, and if they can
+    also the second trip through the dispatcher.
+    """
+    operator, direct = getattr(torch.ops.dropout_ext, name).default, _KERNELS[name]
+
+    def kernel(*arguments: Any) -> Any:
+        tensors = [argument for argument in arguments if isinstance(argument, Tensor)]
+        if is_transformed() or (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)):
+            return differentiable(*arguments)
+        if is_plain(tensors[0]) and all(map(is_plain_tensor, tensors[1:])):
+            return direct(*arguments)
+        with torch._C._AutoDispatchBelowAutograd():
+            return operator(*arguments)
+
+    library.impl(name, kernel, "Autograd")
+
+
+register_kernel("noise", _noise)
+register_kernel("fused", _fused)
+register_kernel("fold_in", _fold_in)
 torch.library.register_fake("dropout_ext::noise", lambda x, key, kind, p, order, *_: _output(x, order))
 torch.library.register_fake("dropout_ext::fused", lambda x, bias, other, key, p, order, *_: _output(x, order))
 torch.library.register_fake("dropout_ext::fold_in", lambda key, n: key.new_empty(key.shape))

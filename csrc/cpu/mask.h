@@ -50,7 +50,8 @@ class BroadcastMask {
   }
 
  private:
-  static constexpr int64_t kWindow = 4096 + kNoiseAlignment;
+  static constexpr int64_t kWindow = 16384 + kNoiseAlignment;
+  static constexpr int64_t kShortRow = 32;
 
   DX_INLINE const float* values(int64_t first, int64_t count) {
     if (__builtin_expect(first < window_begin_ || first + count > window_end_, 0)) {
@@ -88,6 +89,14 @@ class BroadcastMask {
       }
       if ((column_ += run) < inner_) continue;
       column_ = 0;
+      if (run == inner_ && inner_ < kShortRow && repeat_ >= kShortRow) {
+        // Short rows are doubled instead of copied one by one.
+        const int64_t rows = lesser(repeat_ - repeats_done_, (end - z) / inner_);
+        for (; run < rows * inner_; run += lesser(run, rows * inner_ - run)) {
+          __builtin_memcpy(z + run, z, lesser(run, rows * inner_ - run) * sizeof(float));
+        }
+        repeats_done_ += rows - 1;
+      }
       if (++repeats_done_ < repeat_) continue;
       repeats_done_ = 0;
       row_ += inner_;

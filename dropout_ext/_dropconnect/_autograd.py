@@ -13,7 +13,7 @@ from torch.autograd import Function
 
 from .._autograd import save_key
 from .._keys import Key, draw_key_tensor
-from .._ops import library
+from .._ops import register_differentiable
 from .._plain import is_plain
 from . import _launch, _ops  # noqa: F401 (defines the operators)
 
@@ -137,6 +137,5 @@ def traced_dropconnect(
     return TracedDropConnect.apply(x, weight, bias, key, float(p), per_example)
 
 
-# A graph that was recorded with the bare operators in it can still be differentiated.
-library.impl("dropconnect", TracedDropConnect.apply, "Autograd")
-library.impl("dropconnect_backward", TracedGradients.apply, "Autograd")
+register_differentiable("dropconnect", TracedDropConnect.apply)
+register_differentiable("dropconnect_backward", TracedGradients.apply)

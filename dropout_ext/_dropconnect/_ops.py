@@ -5,7 +5,7 @@ from torch import Tensor
 
 from .._keys import check_key
 from .._noise import check_p
-from .._ops import library
+from .._ops import library, register_kernel
 from .._plain import why_unsupported
 from . import _launch
 
@@ -78,7 +78,7 @@ def _fake_backward(grad_out: Tensor, x: Tensor | None, weight: Tensor | None, *_
     return tuple(grad_out.new_empty(shape) for shape in (*for_x, *for_parameters))
 
 
-library.impl("dropconnect", _forward, "CompositeExplicitAutograd")
-library.impl("dropconnect_backward", _backward, "CompositeExplicitAutograd")
+register_kernel("dropconnect", _forward)
+register_kernel("dropconnect_backward", _backward)
 torch.library.register_fake("dropout_ext::dropconnect", lambda x, weight, *_: x.new_empty(x.shape[0], weight.shape[0]))
 torch.library.register_fake("dropout_ext::dropconnect_backward", _fake_backward)

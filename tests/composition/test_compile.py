@@ -70,6 +70,13 @@ def test_only_the_key_is_saved(launches):
     assert len(launches) == 2
 
 
+def test_the_fused_backward_stays_one_kernel(launches, monkeypatch):
+    monkeypatch.delattr("dropout_ext._fused_autograd.activate_backward")
+    x = torch.ones(8, 8, device=DEVICE, requires_grad=True)
+    torch.compile(dx.FusedDropout(0.5, "gelu"), fullgraph=True, backend="aot_eager")(x).sum().backward()
+    assert len(launches) == 2
+
+
 @pytest.mark.parametrize("reentrant", [False, True])
 @pytest.mark.parametrize("inside", [False, True])
 def test_checkpoint(reentrant, inside):
