@@ -12,7 +12,7 @@ test: $(VENV)/dev.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n 2 --dist loadfile --durations=10
+	OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n 2 --dist loadfile
 
 # Recompiles only what changed, where the install below starts afresh.
 build:

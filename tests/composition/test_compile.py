@@ -3,7 +3,6 @@
 import pytest
 import torch
 from torch import nn
-from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils.checkpoint import checkpoint
 
 import dropout_ext as dx
@@ -27,14 +26,13 @@ def test_keyed_values_and_gradients_equal_eager(dynamic):
     def everything(x, key, step):
         return torch.stack([operation(x, key=dx.fold_in(key, step)) for operation in ALL.values()])
 
-    counter = CompileCounterWithBackend("inductor")
-    compiled = torch.compile(everything, fullgraph=True, dynamic=dynamic, backend=counter)
+    compiled = torch.compile(everything, fullgraph=True, dynamic=dynamic)
     key = dx.make_key(1, device=DEVICE)
     for step, shape in [(8, (24, 3, 4, 5)), (9, (11, 4, 6, 7))][: 1 + dynamic]:
         x = torch.randn(shape, device=DEVICE)
         results = (value_and_gradient(lambda x, f=f, n=step: f(x, key, n), x) for f in (compiled, everything))
-        torch.testing.assert_close(*results, rtol=1e-5, atol=1e-4)
-    assert counter.frame_count == 1
+        with torch.compiler.set_stance("default" if step == 8 else "fail_on_recompile"):
+            torch.testing.assert_close(*results, rtol=1e-5, atol=1e-4)
 
 
 @pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last])
