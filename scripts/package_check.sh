@@ -2,7 +2,7 @@
 # `make package-check`: installs the committed tree as an sdist, as a wheel built from that, and from its git URL,
 # each in a clean environment outside the checkout, and runs the tests on the one wheel under each supported torch.
 #
-# It takes about half an hour on two cores. CPU_TORCH is pip's arguments for a torch without Triton.
+# It takes about a quarter of an hour on two cores. CPU_TORCH is pip's arguments for a torch without Triton.
 set -euo pipefail
 PYTHON=${PYTHON:-python3}
 CPU_TORCH=${CPU_TORCH:-"torch==2.13.0 --index-url https://download.pytorch.org/whl/cpu"}

@@ -49,7 +49,23 @@ void run(Dtype dtype, const char* type) {
   for (const auto& result : {y, grad_x, grad_weight, grad_bias}) print("exact", wide, result);
 }
 
+// Five samples, with the classes innermost or not.
+void run_softmax(int64_t outer, int64_t classes, int64_t inner) {
+  const int64_t size = outer * classes * inner;
+  std::vector<float> logits(5 * size), origin(size);
+  for (size_t i = 0; i < logits.size(); ++i) logits[i] = float(i * 37 % 255) / 32;
+  std::vector<double> sums(size), squares(size), entropy(outer * inner);
+  std::vector<int32_t> votes(size);
+  kernels.softmax_moments({logits.data(), 5, outer, classes, inner, {size, classes * inner, inner, 1}, true,
+                           origin.data(), sums.data(), squares.data(), entropy.data(), votes.data()}, 2);
+  for (const auto& result : {sums, squares, entropy}) print("softmax", "float64", result);
+  print("exact", "int32", votes);
+}
+
 int main() {
+  run_softmax(37, 3, 1);
+  run_softmax(9, 101, 1);
+  run_softmax(2, 5, 43);
   run<float>(Dtype::float32, "float32");
   run<double>(Dtype::float64, "float64");
   run<Half>(Dtype::float16, "float16");
