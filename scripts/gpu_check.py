@@ -1,7 +1,7 @@
 """``make gpu-check``: builds, tests and times everything on this machine's GPU, offline, within eight minutes.
 
 A step that fails or runs out of time does not stop the others. The folder gets summary.md, log.txt and the
-benchmarks' JSON files.
+benchmarks' JSON files, the many small ones in a zip.
 """
 
 import argparse
@@ -30,7 +30,7 @@ class Step:
     environment: dict[str, str] = field(default_factory=dict)
 
 
-def stages(out: Path, rehearse: bool) -> list[list[Step]]:
+def stages(out: Path, scratch: str, rehearse: bool) -> list[list[Step]]:
     """The steps of a stage run together, so each benchmark has a stage of its own."""
     python = sys.executable
     library, pytest = [python, "-m", "dropout_ext"], [python, "-m", "pytest", "-q", "--tb=short", "-rf"]
@@ -45,7 +45,7 @@ def stages(out: Path, rehearse: bool) -> list[list[Step]]:
     uncached = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
     bench = [*library, "bench", *device, "--suite", "gpu", "--seconds", "0.03"]
     bench += ["--shape", "256", "--pass", "forward"] if rehearse else []
-    script = [*device, "--out", str(out), *(["--quick"] if rehearse else [])]
+    script = [*device, "--out", scratch, *(["--quick"] if rehearse else [])]
     return [
         [Step("build", 120, build, {"DROPOUT_EXT_CUDA_ARCHS": architecture})],
         [
@@ -97,7 +97,8 @@ def main() -> int:
 
     deadline, verdicts, log = time.monotonic() + TOTAL_SECONDS, [], []
     summary = ["| step | result | seconds |", "|---|---|---|"]
-    for stage in stages(out, options.rehearse):
+    scratch = tempfile.TemporaryDirectory()
+    for stage in stages(out, scratch.name, options.rehearse):
         with ThreadPoolExecutor() as pool:
             outcomes = list(pool.map(lambda step: run(step, deadline), stage))
         for step, (verdict, seconds, output) in zip(stage, outcomes, strict=True):
@@ -107,6 +108,8 @@ def main() -> int:
             print(f"===== {step.name}: {verdict}\n{output[-1200:]}", flush=True)
         (out / "log.txt").write_text("\n".join(log))
         (out / "summary.md").write_text("\n".join(summary) + "\n")
+    shutil.make_archive(str(out / "dropconnect-and-mc"), "zip", scratch.name)
+    scratch.cleanup()
     print(*summary, sep="\n")
     return int(set(verdicts) != {"ok"})
 
