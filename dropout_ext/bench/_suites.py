@@ -32,7 +32,7 @@ def _small() -> list[Case]:
 
 
 def default() -> list[Case]:
-    """About a minute."""
+    """Under a minute."""
     others = ["dropout_inplace", "dropout2d", "alpha", "gaussian", "uniform", "drop_path", "fused"]
     return [
         *_small(),
