@@ -17,8 +17,9 @@ Key = Tensor | list[int]
 _WORD_BOUND = 2**62
 
 
-def _signed(word: int) -> int:
-    return word - 2**64 if word >= 2**63 else word
+def signed(word: int) -> int:
+    """The low 64 bits, as an int64 holds them."""
+    return (word + 2**63) % 2**64 - 2**63
 
 
 def _checked_integer(name: str, value: int, bits: int) -> int:
@@ -38,7 +39,7 @@ def make_key(seed: int, offset: int = 0, *, device: torch.device | str | None = 
     A key fixes the noise on every backend, dtype, layout and thread count. A key on the CPU serves tensors
     on any device; a captured CUDA graph rereads only a key that lives on the GPU.
     """
-    words = [_signed(_checked_integer("seed", seed, 64)), _signed(_checked_integer("offset", offset, 64))]
+    words = [signed(_checked_integer("seed", seed, 64)), signed(_checked_integer("offset", offset, 64))]
     return torch.tensor(words, dtype=torch.int64, device=device)
 
 
@@ -99,7 +100,7 @@ def reserve_key(generator: Generator, samples: int) -> list[int]:
     with _offset_lock:
         words = generator.get_offset()
         generator.set_offset(words + 4 * samples)
-    return [_signed(generator.initial_seed()), words // 4]
+    return [signed(generator.initial_seed()), words // 4]
 
 
 def plain_key(x: Tensor, key: Tensor | None, generator: Generator | None, samples: int = 1) -> Key:

@@ -53,6 +53,11 @@ def memory_order(shape: Sequence[int], strides: Sequence[int]) -> Dims:
     return tuple(next(ranked) if dim in movable else dim for dim in range(len(shape)))
 
 
+def order_of(x: Tensor) -> Dims:
+    # Contiguous tensors skip the sort, whose comparisons would become guards on symbolic strides.
+    return tuple(range(x.dim())) if x.is_contiguous() else memory_order(x.shape, x.stride())
+
+
 def choose_walk(
     shape: Sequence[int], order: Dims, shared: Dims, sampled: bool, keyed: bool, biased: bool
 ) -> tuple[Walk, Dims | None]:

@@ -66,6 +66,14 @@ def check_p(p: float) -> None:
         raise error(f"dropout probability has to be between 0 and 1, but got {p}")
 
 
+def check_count(name: str, value: int, least: int) -> None:
+    """For a number of samples, which the kernels count in 32 bits."""
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name} has to be an integer, but got {value!r}")
+    if not least <= value < 2**31:
+        raise ValueError(f"{name} has to be in [{least}, 2**31), but got {value}")
+
+
 def check_strength(kind: str, p: float) -> None:
     """Checks ``p`` as `noise_of` reads it for this kind."""
     if kind == "gaussian_noise":

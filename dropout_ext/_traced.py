@@ -10,14 +10,8 @@ from ._activations import activate
 from ._autograd import TracedNoise
 from ._fused_autograd import Fused
 from ._keys import draw_key_tensor
-from ._layout import Dims, Walk, choose_walk, in_order, memory_order
+from ._layout import Dims, choose_walk, in_order, order_of
 from ._plain import is_transformed
-
-
-def _walk(x: Tensor, shared: Dims, sampled: bool, keyed: bool, biased: bool) -> tuple[Walk, Dims | None]:
-    # Contiguous tensors skip the sort, whose comparisons would become guards on symbolic strides.
-    order = tuple(range(x.dim())) if x.is_contiguous() else memory_order(x.shape, x.stride())
-    return choose_walk(x.shape, order, shared, sampled, keyed, biased)
 
 
 def _noise(*arguments: Any) -> Tensor:
@@ -30,7 +24,7 @@ def _noise(*arguments: Any) -> Tensor:
 def traced_noise(
     x: Tensor, key: Tensor | None, keyed: bool, kind: str, p: float, shared: Dims, sampled: bool
 ) -> Tensor:
-    walk, restore = _walk(x, tuple(shared), sampled, keyed, False)
+    walk, restore = choose_walk(x.shape, order_of(x), tuple(shared), sampled, keyed, False)
     out = _noise(x, draw_key_tensor(x.device) if key is None else key, kind, float(p), *walk)
     return out if restore is None else in_order(out, restore)
 
@@ -44,7 +38,7 @@ def traced_fused(
     p: float,
     activation: str | None,
 ) -> Tensor:
-    walk, restore = _walk(x, (), False, keyed, bias is not None)
+    walk, restore = choose_walk(x.shape, order_of(x), (), False, keyed, bias is not None)
     key = draw_key_tensor(x.device) if key is None else key
     if is_transformed():  # each part has its own rules for vmap and jvp
         out = _noise(activate(x, bias, activation), key, "bernoulli", float(p), *walk)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from torch import Generator, Tensor
 
 from .._layout import checked_dims
-from .._noise import check_strength
+from .._noise import check_count, check_strength
 from .._plain import check_supported
 from .._route import apply_noise
 from ._overridable import overridable
@@ -108,10 +108,7 @@ def mc_dropout(
     if kind not in MC_KINDS:
         raise ValueError(f"kind has to be one of {MC_KINDS}, but got {kind!r}")
     check_strength(kind, p)
-    if isinstance(samples, bool) or not hasattr(samples, "__index__"):
-        raise TypeError(f"samples has to be an integer, but got {samples!r}")
-    if not 1 <= samples < 2**31:
-        raise ValueError(f"samples has to be in [1, 2**31), but got {samples}")
+    check_count("samples", samples, 1)
     check_supported(x)
     shared = tuple(dim + 1 for dim in checked_dims(shared_dims, x.dim()))
     copies = x.expand(samples, *x.shape)

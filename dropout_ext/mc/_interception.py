@@ -17,8 +17,8 @@ from torch.utils._pytree import tree_map_only
 
 from .. import _stream
 from .. import functional as DF
-from .._keys import check_key
-from .._layout import memory_order
+from .._keys import check_key, signed
+from .._layout import order_of
 from .._noise import check_p
 from .._patch import OPERATORS
 from .._plain import why_unsupported
@@ -47,10 +47,6 @@ _signature = cache(inspect.signature)
 def _number(site: str) -> int:
     """Keys follow names, so that a site's masks do not depend on which other sites are on."""
     return int.from_bytes(hashlib.blake2b(site.encode(), digest_size=8).digest(), "little") >> 2
-
-
-def _signed(word: int) -> int:
-    return (word + 2**63) % 2**64 - 2**63
 
 
 def _autocast(x: Tensor) -> Tensor:
@@ -101,7 +97,7 @@ class Interception:
     def _derived(self, key: list[int], n: int) -> Tensor:
         """This sample's key in the stream ``fold_in(key, n)``."""
         seed, offset = _stream.folded(key[0], key[1], n)
-        return self._tape.key([_signed(seed), _signed(offset + self._sample)])
+        return self._tape.key([signed(seed), signed(offset + self._sample)])
 
     def _function(self, func: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
         if func in _OUR_FUNCTIONS:
@@ -157,8 +153,7 @@ class Interception:
         check_p(p)
         if reason := why_unsupported(x):
             raise RuntimeError(f"cannot sample the dropout of {reason} in {self._trail.path[-1] or 'the model'}")
-        order = tuple(range(x.dim())) if x.is_contiguous() else memory_order(x.shape, x.stride())
-        return self._tape.call(_keyed.noise, (x, key, kind, p, order, shared), {})
+        return self._tape.call(_keyed.noise, (x, key, kind, p, order_of(x), shared), {})
 
     def _dropout(self, name: str, x: Tensor, p: float, training: bool) -> Tensor:
         base = name.removesuffix("_")

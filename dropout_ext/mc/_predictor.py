@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only, tree_unflatten
 
 from .._keys import draw_key_tensor, fold_in, make_key
+from .._noise import check_count
 from ._explanation import Explanation, batching_of, sites_of
 from ._moments import TASKS, Moments, class_dim_of
 from ._outputs import Selector, one_tensor, selected
@@ -24,13 +25,6 @@ if TYPE_CHECKING:
 _ALONE = Ranks(None)
 _SAMPLES_TO_EXPLAIN = 16
 _MOVABLE = Tensor, nn.utils.rnn.PackedSequence
-
-
-def _check_count(name: str, value: int, least: int) -> None:
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
-        raise TypeError(f"{name} has to be an integer, but got {value!r}")
-    if not least <= value < 2**31:
-        raise ValueError(f"{name} has to be in [{least}, 2**31), but got {value}")
 
 
 def _checked_sites(sites: str | Iterable[str]) -> str | Sequence[str]:
@@ -90,9 +84,9 @@ class MCPredictor:
     ) -> None:
         if not isinstance(model, nn.Module):
             raise TypeError(f"model has to be an nn.Module, but got {type(model).__name__}")
-        _check_count("samples", samples, 2)
+        check_count("samples", samples, 2)
         if chunk_size is not None:
-            _check_count("chunk_size", chunk_size, 1)
+            check_count("chunk_size", chunk_size, 1)
         if seed is not None:
             make_key(seed)
         if task not in TASKS:
@@ -185,7 +179,7 @@ class MCPredictor:
         return Inputs(model, dict(model.named_modules()), args, kwargs, partial(select, selector=self._output))
 
     def _draws(self, args: tuple, kwargs: dict[str, Any], select: Callable, key: Tensor, ranks: Ranks) -> Draws:
-        _check_count("samples", self.samples, max(2, ranks.size))
+        check_count("samples", self.samples, max(2, ranks.size))
         if ranks.size > 1:
             ranks.check_same((self.samples, fingerprint((args, kwargs))), "inputs and number of samples")
         inputs = self._inputs(args, kwargs, select)
