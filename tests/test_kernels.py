@@ -52,6 +52,8 @@ def test_broadcast_masks(device, interpreted, kind, dtype):
         (40, 33, 7),
         (2, 3, 4096),
         (1, 700, 1),
+        (3, 401, 3),
+        (3, 7, 192),
     ]
     for shape in cases:
         x = uniform(shape, dtype, device)
@@ -170,15 +172,16 @@ def test_a_key_for_each_sample(device):
     assert_matches(out, torch.stack([expected("bernoulli", x[n], 0.3, keys[n]) for n in range(4)]))
 
 
+@pytest.mark.parametrize("shape", [(37, 61, 31), (3, 997, 24)])
 @pytest.mark.parametrize("threads", [1, 2, 3, 7])
-def test_threads_do_not_change_the_mask(backend, device, threads):
+def test_threads_do_not_change_the_mask(backend, device, threads, shape):
     if not backend.startswith("cpu"):
         pytest.skip("only the cpu backend splits its work among threads")
     before = torch.get_num_threads()
     torch.set_num_threads(threads)
     try:
-        x = uniform((37, 61, 31), torch.float32, device)
-        for shared in ((), (0,), (1,), (2,)):
+        x = uniform(shape, torch.float32, device)
+        for shared in ((), (0,), (1,), (2,), (1, 2)):
             out = DF.mc_dropout(x, 0.3, 2, key=KEY, shared_dims=shared)
             assert_matches(out[0], expected("bernoulli", x, 0.3, KEY, shared))
             assert torch.equal(out[1], DF.dropout(x, 0.3, key=KEY + torch.tensor([0, 1]), shared_dims=shared))

@@ -83,13 +83,19 @@ DX_INLINE void store(Half* to, F32 v) { store_as(to, to_half(v)); }
 
 // Rounds to nearest even. A NaN here came from a bfloat16 or from the hardware, so its low half is zero and
 // the addition cannot carry out of it.
-DX_INLINE U32 bfloat16_bits(F32 v) { return (U32(v) + 0x7FFFu + (U32(v) >> 16 & 1u)) >> 16; }
-DX_INLINE void store(BFloat16* to, F32 v) { store_as(to, narrow(bfloat16_bits(v))); }
+DX_INLINE TwoU16 to_bfloat16(F32 first, F32 second) {
+  const auto rounded = [](U32 v) __attribute__((always_inline)) { return v + 0x7FFFu + (v >> 16 & 1u); };
+  return high_halves(rounded(U32(first)), rounded(U32(second)));
+}
+DX_INLINE void store(BFloat16* to, F32 v) {
+  const TwoU16 twice = to_bfloat16(v, v);
+  __builtin_memcpy(to, &twice, sizeof(U16));
+}
 
 template <class T, class V>
 DX_INLINE void store_two(T* to, V first, V second) {
   if constexpr (std::is_same_v<T, BFloat16>) {
-    store_as(to, narrow_two(bfloat16_bits(first), bfloat16_bits(second)));
+    store_as(to, to_bfloat16(first, second));
   } else {
     store(to, first);
     store(to + MathFor<T>::kWidth, second);

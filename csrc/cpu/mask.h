@@ -45,8 +45,14 @@ class BroadcastMask {
 
   // The next `count` values. Up to 4 * kLanes more floats may be written after them.
   __attribute__((noinline)) void next(float* z, int64_t count) {
-    if (inner_ == 1) next_runs(z, z + count);
+    if (inner_ == 1) next_runs(z, count);
     else next_rows(z, z + count);
+  }
+
+  // Skips what is left of the elements that share the current row of values.
+  DX_INLINE void finish_row() {
+    if (repeats_done_ || column_) row_ += inner_;
+    repeats_done_ = column_ = 0;
   }
 
  private:
@@ -63,15 +69,15 @@ class BroadcastMask {
   }
 
   // NCHW: one value for a run of elements.
-  DX_INLINE void next_runs(float* z, const float* end) {
-    const int64_t repeat = repeat_, count = end - z, rows = ceil_div(repeats_done_ + count, repeat);
+  DX_INLINE void next_runs(float* z, int64_t count) {
+    const int64_t repeat = repeat_, rows = ceil_div(repeats_done_ + count, repeat);
     const float* value = values(row_, rows);
-    for (int64_t run = repeat - repeats_done_; z < end; z += run, run = repeat) {
-      run = lesser(run, end - z);
+    for (int64_t begin = 0, end = repeat - repeats_done_; begin < count; begin = end, end += repeat) {
       const F32 same = *value++ - F32{};
-      for (int64_t i = 0; i < run; i += 4 * kLanes) {
+      store(z + begin, same);
+      for (int64_t i = begin + kLanes; i < lesser(end, count); i += 3 * kLanes) {
         DX_UNROLL
-        for (int j = 0; j < 4; ++j) store(z + i + j * kLanes, same);
+        for (int j = 0; j < 3; ++j) store(z + i + j * kLanes, same);
       }
     }
     row_ += (repeats_done_ + count) / repeat;

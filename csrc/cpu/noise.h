@@ -2,45 +2,56 @@
 // them, whatever the distribution.
 #pragma once
 
+#include <numeric>
+
 #include "mask.h"
 #include "parallel.h"
 
 namespace dx::DX_ISA {
 
-// out[i] = compute(read, z[i]), where read(pointer) gives the matching elements of an input.
+// Vectors that are computed together. No store comes between them, so the compiler may interleave their long
+// chains of arithmetic.
+constexpr int kTogether = 4;
+
+// out[i] = compute(read, z[i % period]), where read(pointer) gives the matching elements of an input. The period
+// is a multiple of kTogether * kLanes, or 0 if z does not repeat.
 template <class T, class Compute>
-DX_INLINE void map_tile(T* out, const float* z, int64_t count, Compute compute) {
+DX_INLINE void map_elements(T* out, int64_t count, const float* z, int64_t period, Compute compute) {
   using M = MathFor<T>;
-  int64_t i = 0;
-  const auto vector_at = [&](int64_t at) __attribute__((always_inline)) {
-    return compute([at](const T* from) { return load(from + at); }, M::from_floats(z + at));
+  constexpr int kStep = kTogether * M::kWidth;
+  int64_t i = 0, place = 0;
+  const auto vector_at = [&](int ahead) __attribute__((always_inline)) {
+    return compute([at = i + ahead](const T* from) { return load(from + at); }, M::from_floats(z + place + ahead));
   };
-  // No store comes between these vectors, so the compiler may interleave their long chains of arithmetic.
-  constexpr int kTogether = 4;
-  for (; i + kTogether * M::kWidth <= count; i += kTogether * M::kWidth) {
+  for (; i + kStep <= count; i += kStep, place = place + kStep == period ? 0 : place + kStep) {
     typename M::Float results[kTogether];
     DX_UNROLL
-    for (int n = 0; n < kTogether; ++n) results[n] = vector_at(i + n * M::kWidth);
+    for (int n = 0; n < kTogether; ++n) results[n] = vector_at(n * M::kWidth);
     DX_UNROLL
     for (int n = 0; n < kTogether; n += 2) store_two(out + i + n * M::kWidth, results[n], results[n + 1]);
   }
-  for (; i + M::kWidth <= count; i += M::kWidth) store(out + i, vector_at(i));
+  for (; i + M::kWidth <= count; i += M::kWidth, place += M::kWidth) store(out + i, vector_at(0));
   if (const int64_t rest = count - i) {
     const auto read = [i, rest](const T* from) { return load_part(from + i, rest); };
-    store_part(out + i, compute(read, M::from_floats(z + i)), rest);
+    store_part(out + i, compute(read, M::from_floats(z + place)), rest);
   }
 }
 
-// Applies z to elements [first, first + count) of one sample.
+// Applies z to a tile, elements [first, first + count) of one sample.
 template <class T>
 using ApplyTile = void (*)(const NoiseCall& call, const T* x, T* out, int64_t first, int64_t count, const float* z);
 
 template <class T>
-void apply_affine(const NoiseCall& call, const T* x, T* out, int64_t first, int64_t count, const float* z) {
+DX_INLINE void apply_periodic(const NoiseCall& call, const T* x, T* out, int64_t count, const float* z, int64_t period) {
   const auto affine = call.affine.to<typename MathFor<T>::Scalar>();
-  map_tile(out + first, z, count, [=](auto read, auto z) __attribute__((always_inline)) {
-    return read(x + first) * affine.gain_at(z) + affine.shift_at(z);
+  map_elements(out, count, z, period, [=](auto read, auto z) __attribute__((always_inline)) {
+    return read(x) * affine.gain_at(z) + affine.shift_at(z);
   });
+}
+
+template <class T>
+void apply_affine(const NoiseCall& call, const T* x, T* out, int64_t first, int64_t count, const float* z) {
+  apply_periodic(call, x + first, out + first, count, z, 0);
 }
 
 // The bias of elements [first, first + count), copied to `scratch` if they span rows.
@@ -65,9 +76,33 @@ DX_INTERLEAVED void apply_fused(const NoiseCall& call, const T* x, T* out, int64
   const T* bias = call.fusion.bias ? bias_of_tile(call.fusion, first, count, scratch) : zeros;
   const T* other = call.fusion.other ? static_cast<const T*>(call.fusion.other) + first : zeros;
   const auto affine = call.affine.to<typename M::Scalar>();
-  map_tile(out + first, z, count, [=](auto read, auto z) __attribute__((always_inline)) {
+  map_elements(out + first, count, z, 0, [=](auto read, auto z) __attribute__((always_inline)) {
     return fuse<M, A, Backward>(read(x + first) + read(bias), affine.gain_at(z), read(other));
   });
+}
+
+template <class T>
+void broadcast_range(const NoiseCall& call, Key key, const T* x, T* out, int64_t begin, int64_t end) {
+  constexpr int64_t kLeastSpan = 512;  // that repays a loop of its own
+  alignas(64) float z[kTile + 4 * kLanes];
+  BroadcastMask mask(call, key, begin, end);
+  // A span is the elements that share one row of values. In a long one, a short z serves again and again.
+  const int64_t span = call.geometry.repeat * call.geometry.inner;
+  const int64_t period = std::lcm(call.geometry.inner, kTogether * kLanes);
+  if (period <= kTile && span >= greater(2 * period, kLeastSpan)) {
+    for (int64_t first = begin, count = span - begin % span; first < end; first += count, count = span) {
+      count = lesser(count, end - first);
+      mask.next(z, lesser(count, period));
+      mask.finish_row();
+      apply_periodic(call, x + first, out + first, count, z, period);
+    }
+  } else {
+    for (int64_t first = begin; first < end; first += kTile) {
+      const int64_t count = lesser(kTile, end - first);
+      mask.next(z, count);
+      apply_affine(call, x, out, first, count, z);
+    }
+  }
 }
 
 template <class T>
@@ -75,22 +110,14 @@ void noise_range(const NoiseCall& call, ApplyTile<T> apply, int64_t sample, int6
   const T* x = static_cast<const T*>(call.x) + sample * call.x_stride;
   T* out = static_cast<T*>(call.out) + sample * call.geometry.size;
   const Key key = call.keys.of_sample(sample);
-  alignas(64) float z[kTile + 4 * kLanes];
-  if (call.geometry.repeat == 1) {
-    const T* other = call.fusion.other ? static_cast<const T*>(call.fusion.other) : x;
-    for (int64_t first = begin; first < end; first += kTile) {
-      const int64_t count = lesser(kTile, end - first);
-      const auto bytes = [first](const T* stream) { return reinterpret_cast<const char*>(stream + first); };
-      fill(call, key, first, count, z, {{bytes(x), bytes(out), bytes(other)}, sizeof(T)});
-      apply(call, x, out, first, count, z);
-    }
-  } else {
-    BroadcastMask mask(call, key, begin, end);
-    for (int64_t first = begin; first < end; first += kTile) {
-      const int64_t count = lesser(kTile, end - first);
-      mask.next(z, count);
-      apply(call, x, out, first, count, z);
-    }
+  if (call.geometry.repeat > 1) return broadcast_range(call, key, x, out, begin, end);
+  const T* other = call.fusion.other ? static_cast<const T*>(call.fusion.other) : x;
+  alignas(64) float z[kTile];
+  for (int64_t first = begin; first < end; first += kTile) {
+    const int64_t count = lesser(kTile, end - first);
+    const auto bytes = [first](const T* stream) { return reinterpret_cast<const char*>(stream + first); };
+    fill(call, key, first, count, z, {{bytes(x), bytes(out), bytes(other)}, sizeof(T)});
+    apply(call, x, out, first, count, z);
   }
 }
 

@@ -38,6 +38,7 @@ typedef int32_t I32 __attribute__((vector_size(4 * kLanes)));
 typedef uint32_t U32 __attribute__((vector_size(4 * kLanes)));
 typedef uint64_t U64 __attribute__((vector_size(4 * kLanes)));
 typedef uint16_t U16 __attribute__((vector_size(2 * kLanes)));
+typedef uint16_t TwoU16 __attribute__((vector_size(4 * kLanes)));
 
 template <class V>
 DX_INLINE V load_as(const void* from) {
@@ -67,6 +68,18 @@ DX_INLINE U32 shuffle(U32 a, U32 b) {
   return shuffle<Pick>(a, b, std::make_integer_sequence<int, kLanes>{});
 }
 
+// The high halves of the lanes of a, then those of b.
+template <int... I>
+DX_INLINE TwoU16 high_halves(U32 a, U32 b, std::integer_sequence<int, I...>) {
+#ifdef __clang__
+  return __builtin_shufflevector(TwoU16(a), TwoU16(b), (2 * I + 1)...);
+#else
+  return __builtin_shuffle(TwoU16(a), TwoU16(b), TwoU16{(2 * I + 1)...});
+#endif
+}
+
+DX_INLINE TwoU16 high_halves(U32 a, U32 b) { return high_halves(a, b, std::make_integer_sequence<int, 2 * kLanes>{}); }
+
 // Picks that stay within each group of four lanes, where they take one instruction. `evens` and `odds` split
 // the lanes of a and b; `zip_low` and `zip_high` undo that.
 constexpr int evens(int lane) { return lane / 4 * 4 + lane % 2 * 2 + lane % 4 / 2 * kLanes; }
@@ -77,7 +90,7 @@ constexpr int zip_high(int lane) { return zip_low(lane) + 2; }
 // Each platform provides:
 //   multiply_low  the 64-bit products of the low halves of the lanes (not on NEON, whose Philox is its own)
 //   load_draws    kLanes draws from kLanes / 2 words: each word, then that word with its halves swapped
-//   widen, narrow between 16-bit and 32-bit lanes; `narrow` takes values below 2^16
+//   widen         from 16-bit to 32-bit lanes
 //   from_half, to_half, sqrt
 #if defined(DX_AVX512)
 
@@ -87,7 +100,6 @@ DX_INLINE U32 load_draws(const uint32_t* words) {
   return U32(_mm512_shuffle_epi8(spread, _mm512_set4_epi32(0x09080B0A, 0x0B0A0908, 0x01000302, 0x03020100)));
 }
 DX_INLINE U32 widen(U16 v) { return U32(_mm512_cvtepu16_epi32(__m256i(v))); }
-DX_INLINE U16 narrow(U32 v) { return U16(_mm512_cvtepi32_epi16(__m512i(v))); }
 DX_INLINE F32 from_half(U16 v) { return F32(_mm512_cvtph_ps(__m256i(v))); }
 DX_INLINE U16 to_half(F32 v) { return U16(_mm512_cvtps_ph(__m512(v), _MM_FROUND_TO_NEAREST_INT)); }
 DX_INLINE F32 sqrt(F32 v) { return F32(_mm512_sqrt_ps(__m512(v))); }
@@ -100,9 +112,6 @@ DX_INLINE U32 load_draws(const uint32_t* words) {
   return U32(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load_as<__m128i>(words)), __m256i(bytes)));
 }
 DX_INLINE U32 widen(U16 v) { return U32(_mm256_cvtepu16_epi32(__m128i(v))); }
-DX_INLINE U16 narrow(U32 v) {
-  return U16(_mm_packus_epi32(_mm256_castsi256_si128(__m256i(v)), _mm256_extracti128_si256(__m256i(v), 1)));
-}
 DX_INLINE F32 from_half(U16 v) { return F32(_mm256_cvtph_ps(__m128i(v))); }
 DX_INLINE U16 to_half(F32 v) { return U16(_mm256_cvtps_ph(__m256(v), _MM_FROUND_TO_NEAREST_INT)); }
 DX_INLINE F32 sqrt(F32 v) { return F32(_mm256_sqrt_ps(__m256(v))); }
@@ -114,7 +123,6 @@ DX_INLINE U32 load_draws(const uint32_t* words) {
   return U32(vqtbl1q_u8(uint8x16_t(vcombine_u32(vld1_u32(words), vdup_n_u32(0))), uint8x16_t(bytes)));
 }
 DX_INLINE U32 widen(U16 v) { return vmovl_u16(v); }
-DX_INLINE U16 narrow(U32 v) { return vmovn_u32(v); }
 DX_INLINE F32 from_half(U16 v) { return vcvt_f32_f16(vreinterpret_f16_u16(v)); }
 DX_INLINE U16 to_half(F32 v) { return vreinterpret_u16_f16(vcvt_f16_f32(v)); }
 DX_INLINE F32 sqrt(F32 v) { return vsqrtq_f32(v); }
@@ -131,7 +139,6 @@ DX_INLINE U32 load_draws(const uint32_t* words) {
   return shuffle<zip_low>(pair, (pair << 16) | (pair >> 16));
 }
 DX_INLINE U32 widen(U16 v) { return __builtin_convertvector(v, U32); }
-DX_INLINE U16 narrow(U32 v) { return __builtin_convertvector(v, U16); }
 DX_INLINE F32 from_half(U16 v) {
   const U32 bits = widen(v), magnitude = (bits & 0x7FFFu) << 13;
   // One multiplication moves the exponent's bias and normalises subnormal values.
@@ -145,25 +152,13 @@ DX_INLINE U16 to_half(F32 v) {
   const U32 normal = (magnitude - (112u << 23) + 0xFFFu + (magnitude >> 13 & 1u)) >> 13;
   const U32 beyond = 0x7C00u | (U32(magnitude > 0x7F800000u) & 0x200u);
   const U32 rounded = magnitude < 0x38800000u ? subnormal : magnitude < 0x47800000u ? normal : beyond;
-  return narrow((U32(v) >> 16 & 0x8000u) | rounded);
+  return __builtin_convertvector((U32(v) >> 16 & 0x8000u) | rounded, U16);
 }
 DX_INLINE F32 sqrt(F32 v) {
   for (int lane = 0; lane < kLanes; ++lane) v[lane] = __builtin_sqrtf(v[lane]);
   return v;
 }
 
-#endif
-
-// Both vectors narrowed, side by side.
-#ifdef DX_AVX2
-DX_INLINE __m256i narrow_two(U32 a, U32 b) {
-  return _mm256_permute4x64_epi64(_mm256_packus_epi32(__m256i(a), __m256i(b)), 0b11011000);
-}
-#else
-struct TwoU16 {
-  U16 first, second;
-};
-DX_INLINE TwoU16 narrow_two(U32 a, U32 b) { return {narrow(a), narrow(b)}; }
 #endif
 
 // Philox's word type: `kBlocks` blocks side by side, and how they reach memory in the stream's order.

@@ -25,7 +25,6 @@ constexpr auto same_lane = [](auto* from, unsigned i) { return from[i]; };
 
 inline __m512i _mm512_cvtepu32_epi64(__m256i v) { return lanewise<__m512i, uint64_t, uint32_t>(v, same_lane); }
 inline __m512i _mm512_cvtepu16_epi32(__m256i v) { return lanewise<__m512i, uint32_t, uint16_t>(v, same_lane); }
-inline __m256i _mm512_cvtepi32_epi16(__m512i v) { return lanewise<__m256i, uint16_t, uint32_t>(v, same_lane); }
 inline __m512 _mm512_cvtph_ps(__m256i v) { return lanewise<__m512, float, _Float16>(v, same_lane); }
 inline __m256i _mm512_cvtps_ph(__m512 v, int) { return lanewise<__m256i, _Float16, float>(v, same_lane); }
 
