@@ -15,6 +15,7 @@ Key = Tensor | list[int]
 
 # Inductor computes high - low in int64, so drawn words have 62 bits.
 _WORD_BOUND = 2**62
+_WORD_MASK = _WORD_BOUND - 1
 
 
 def signed(word: int) -> int:
@@ -85,7 +86,8 @@ def draw_key_tensor(device: torch.device, generator: Generator | None = None) ->
 class _Scratch(threading.local):
     @torch.inference_mode(False)
     def __init__(self) -> None:
-        self.words = torch.empty(2, dtype=torch.int64, device="cpu")
+        words = memoryview(bytearray(16)).cast("q")
+        self.draw_and_words = torch.frombuffer(words, dtype=torch.int64).random_, words
 
 
 _scratch = _Scratch()
@@ -109,9 +111,12 @@ def plain_key(x: Tensor, key: Tensor | None, generator: Generator | None, sample
         return key.tolist() if key.is_cpu else key
     if x.is_cpu:
         # The same numbers as draw_key_tensor, without its allocation or any argument to parse.
-        words = _scratch.words
-        seed, offset = (words.random_() if generator is None else words.random_(generator=generator)).tolist()
-        return [seed % _WORD_BOUND, offset % _WORD_BOUND]
+        draw, words = _scratch.draw_and_words
+        if generator is None:
+            draw()
+        else:
+            draw(generator=generator)
+        return [words[0] & _WORD_MASK, words[1] & _WORD_MASK]
     if torch.cuda.is_current_stream_capturing() or (generator and generator.device.type != "cuda"):
         return draw_key_tensor(x.device, generator)
     return reserve_key(generator or torch.cuda.default_generators[x.get_device()], samples)

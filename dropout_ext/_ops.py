@@ -1,6 +1,7 @@
 """The registered operators, through which compilers, tracers and dispatch modes see our kernels."""
 
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor
 
 from . import _stream
 from ._launch import launch
-from ._layout import Dims, Walk, layout_of
+from ._layout import Dims, Layout, Walk, layout_of
 from ._noise import check_strength, noise_of
 from ._plain import DTYPES, is_plain, is_plain_tensor, is_transformed
 from .backends import Fusion
@@ -29,25 +30,30 @@ library.define(
 library.define("fold_in(Tensor key, Tensor n) -> Tensor", tags=_TAGS)
 
 
-def _output(x: Tensor, order: Dims) -> Tensor:
+def _output(x: Tensor, order: list[int]) -> Tensor:
     return torch.empty_permuted(x.shape, order, dtype=x.dtype, device=x.device)
 
 
-def _run(x: Tensor, key: Tensor, kind: str, p: float, walk: Walk, fusion: Fusion | None = None) -> Tensor:
+@lru_cache(maxsize=1024)
+def _checked_layout(shape: Dims, key_shape: Dims, order: Dims, shared: Dims, sampled: bool) -> Layout:
+    if key_shape not in ((2,), (*shape[:sampled], 2)):
+        raise ValueError(f"a key of shape {tuple(key_shape)} does not suit x of shape {tuple(shape)}")
+    if sorted(order) != list(range(len(shape))):
+        raise ValueError(f"the order {order} does not suit x of shape {tuple(shape)}")
+    if sampled and order[:1] != (0,):
+        raise ValueError(f"samples have to be outermost, but the order is {order}")
+    return layout_of(shape, Walk(order, shared, sampled))
+
+
+def _noise(
+    x: Tensor, key: Tensor, kind: str, p: float, order: list, shared: list, sampled: bool, fusion: Fusion | None = None
+) -> Tensor:
     # These operators are public, and what they pass on becomes raw pointers.
-    if key.dtype != torch.int64 or key.shape not in ((2,), (*x.shape[: walk.sampled], 2)):
-        raise ValueError(f"a key of {key.dtype} {tuple(key.shape)} does not suit x of shape {tuple(x.shape)}")
-    if walk.sampled and walk.order[:1] != (0,):
-        raise ValueError(f"samples have to be outermost, but the order is {walk.order}")
-    if x.dtype not in DTYPES:
-        raise ValueError(f"x has to be one of {list(DTYPES)}, but is {x.dtype}")
+    if x.dtype not in DTYPES or key.dtype != torch.int64:
+        raise ValueError(f"x has to be one of {list(DTYPES)} and the key int64, but they are {x.dtype} and {key.dtype}")
     check_strength(kind, p)
-    out = _output(x, walk.order)
-    return launch(x, key, noise_of(kind, p), layout_of(x.shape, walk), out, fusion) if x.numel() else out
-
-
-def _noise(x: Tensor, key: Tensor, kind: str, p: float, order: list, shared: list, sampled: bool) -> Tensor:
-    return _run(x, key, kind, p, Walk(tuple(order), tuple(shared), sampled))
+    layout = _checked_layout(x.shape, key.shape, tuple(order), tuple(shared), sampled)
+    return launch(x, key, noise_of(kind, p), layout, None, fusion) if x.numel() else _output(x, order)
 
 
 def _fused(
@@ -68,7 +74,7 @@ def _fused(
                 f"expected {x.dtype} {tuple(shape)} on {x.device}, "
                 f"but got {part.dtype} {tuple(part.shape)} on {part.device}"
             )
-    return _run(x, key, "bernoulli", p, Walk(tuple(order), (), False), Fusion(bias, other, activation, backward))
+    return _noise(x, key, "bernoulli", p, order, [], False, Fusion(bias, other, activation, backward))
 
 
 def _fold_in(key: Tensor, n: Tensor) -> Tensor:
@@ -97,13 +103,16 @@ def register_differentiable(name: str, differentiable: Callable[..., Any]) -> No
     also the second trip through the dispatcher.
     """
     operator, direct = getattr(torch.ops.dropout_ext, name).default, _KERNELS[name]
+    places = [place for place, argument in enumerate(operator._schema.arguments) if "Tensor" in str(argument.type)]
 
     def kernel(*arguments: Any) -> Any:
-        tensors = [argument for argument in arguments if isinstance(argument, Tensor)]
-        if is_transformed() or (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)):
+        tensors = [arguments[place] for place in places if arguments[place] is not None]
+        if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
             return differentiable(*arguments)
         if is_plain(tensors[0]) and all(map(is_plain_tensor, tensors[1:])):
             return direct(*arguments)
+        if is_transformed():
+            return differentiable(*arguments)
         with torch._C._AutoDispatchBelowAutograd():
             return operator(*arguments)
 
