@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from ._keys import Key
-from ._layout import Layout, fits, layout_of
+from ._layout import Layout, fits, layout_of, mask_shape
 from ._noise import Noise
 from .backends import Fusion, apply_values, backend_for
 
@@ -55,7 +55,7 @@ def _dense(fusion: Fusion, layout: Layout) -> Fusion:
 def _scattered(x: Tensor, key: Key, noise: Noise, layout: Layout, out: Tensor) -> Tensor:
     """Shared dimensions that alternate with others: draws the small mask, and PyTorch broadcasts it."""
     walk = layout.walk
-    shape = tuple(1 if dim in walk.shared else size for dim, size in enumerate(x.shape))
+    shape = mask_shape(x.shape, walk)
     values = noise._replace(gain=0.0, gain_z=0.0, shift=0.0, shift_z=1.0)
     z = launch(x.new_zeros(shape, dtype=torch.float32), key, values, layout_of(shape, walk))
     out.data.copy_(apply_values(x.detach(), z, noise))

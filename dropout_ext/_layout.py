@@ -101,6 +101,10 @@ def plan(
     return layout_of(shape, walk), restore
 
 
+def mask_shape(shape: Sequence[int], walk: Walk) -> Dims:
+    return tuple(1 if dim in walk.shared else size for dim, size in enumerate(shape))
+
+
 def fits(x: Tensor, strides: Dims, first_dim: int = 0) -> bool:
     """Whether ``x`` has these strides wherever they matter."""
     own = x.stride()

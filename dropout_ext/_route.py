@@ -37,7 +37,8 @@ def apply_noise(
     if not (is_plain(x) and x.dtype in DTYPES and (key is None or is_plain_tensor(key))):
         if stock is not None and not keyed and generator is None and belongs_to_torch(x):
             return stock(x, p, True, inplace)
-        out = traced_noise(x, traced_key(x, key, generator), keyed, kind, p, shared, sampled)
+        compiled = is_compiling() and not is_recording_for_export()
+        out = traced_noise(x, traced_key(x, key, generator), keyed, kind, p, shared, sampled, compiled)
         return x.copy_(out) if inplace else out
     if not x.numel():
         return x

@@ -8,6 +8,7 @@ from torch._C._functorch import TransformType, peek_interpreter_stack
 
 from ._activations import activate
 from ._autograd import TracedNoise
+from ._compiled import BroadcastNoise, has_small_mask
 from ._fused_autograd import Fused
 from ._keys import draw_key_tensor
 from ._layout import Dims, choose_walk, in_order, order_of
@@ -22,10 +23,13 @@ def _noise(*arguments: Any) -> Tensor:
 
 
 def traced_noise(
-    x: Tensor, key: Tensor | None, keyed: bool, kind: str, p: float, shared: Dims, sampled: bool
+    x: Tensor, key: Tensor | None, keyed: bool, kind: str, p: float, shared: Dims, sampled: bool, compiled: bool
 ) -> Tensor:
     walk, restore = choose_walk(x.shape, order_of(x), tuple(shared), sampled, keyed, False)
-    out = _noise(x, draw_key_tensor(x.device) if key is None else key, kind, float(p), *walk)
+    key = draw_key_tensor(x.device) if key is None else key
+    if compiled and has_small_mask(x, walk) and not is_transformed():
+        return BroadcastNoise.apply(x, key, kind, float(p), walk)
+    out = _noise(x, key, kind, float(p), *walk)
     return out if restore is None else in_order(out, restore)
 
 

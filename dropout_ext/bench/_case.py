@@ -38,7 +38,8 @@ class Case:
 
     def labels(self) -> dict[str, str]:
         passes = "forward + backward" if self.passes == "backward" else self.passes
-        interface = "function" if self.interface == "module" and self.op == "mc" else self.interface
+        lacks_module = self.interface == "module" and operations()[self.op].module is None
+        interface = "function" if lacks_module else self.interface
         shape = "x".join(map(str, self.shape))
         return {
             "op": self.op,

@@ -69,6 +69,14 @@ def operations() -> dict[str, Operation]:
             partial(DF.gaussian_noise, std=P), dx.GaussianNoise(P), lambda x: x.add(torch.randn_like(x), alpha=P)
         ),
         "drop_path": Operation(partial(DF.drop_path, p=P), dx.DropPath(P), _drop_path, (2, 3, 4, 5)),
+        # A compiler can fuse this sum, which timing the layer alone would not show.
+        "residual_drop_path": Operation(
+            lambda x, residual: residual + DF.drop_path(x, P),
+            None,
+            lambda x, residual: residual + _drop_path(x),
+            (2, 3, 4, 5),
+            more_inputs=(None,),
+        ),
         "fused": Operation(
             lambda x, bias, residual: DF.fused_dropout(x, P, bias=bias, activation="gelu", residual=residual),
             dx.FusedDropout(P, "gelu"),
