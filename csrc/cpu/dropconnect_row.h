@@ -14,7 +14,8 @@ struct Pairs {
 };
 
 template <class S>
-__attribute__((noinline)) void forward_row(const Connections& call, Pairs pairs, const S* x, Panel<S> weights, S* out) {
+DX_INTERLEAVED __attribute__((noinline)) void forward_row(const Connections& call, Pairs pairs, const S* x, Panel<S> weights,
+                                                          S* out) {
   using V = typename MathFor<S>::Float;
   const int64_t blocks = call.row_blocks();
   MaskReader<S> mask(call.keys.of_sample(0), call.threshold, uint64_t(pairs.first) * blocks);
@@ -24,16 +25,14 @@ __attribute__((noinline)) void forward_row(const Connections& call, Pairs pairs,
     mask.read(blocks, [&](int64_t i, V z) __attribute__((always_inline)) {
       sums += z * load(weight + i) * load(x + i);
     });
-    S sum = 0;
-    DX_UNROLL
-    for (int lane = 0; lane < MathFor<S>::kWidth; ++lane) sum += sums[lane];
-    out[pairs.first + o] = sum * S(call.gain);
+    out[pairs.first + o] = sum_of_lanes<S>(sums) * S(call.gain);
   }
 }
 
 template <bool ForX, bool ForWeight, class S>
-__attribute__((noinline)) void backward_row(const Connections& call, Pairs pairs, const S* grads, const S* x,
-                                            Panel<S> weights, S* x_sum, Panel<S> weight_sums) {
+DX_INTERLEAVED __attribute__((noinline)) void backward_row(const Connections& call, Pairs pairs, const S* grads,
+                                                           const S* x, Panel<S> weights, S* x_sum,
+                                                           Panel<S> weight_sums) {
   using V = typename MathFor<S>::Float;
   const int64_t blocks = call.row_blocks();
   MaskReader<S> mask(call.keys.of_sample(0), call.threshold, uint64_t(pairs.first) * blocks);

@@ -68,6 +68,17 @@ DX_INLINE U32 shuffle(U32 a, U32 b) {
   return shuffle<Pick>(a, b, std::make_integer_sequence<int, kLanes>{});
 }
 
+// By halves, so that few of the additions wait for each other.
+template <class Scalar, class V>
+DX_INLINE Scalar sum_of_lanes(V v) {
+  if constexpr (sizeof v == 2 * sizeof(Scalar)) {
+    return v[0] + v[1];
+  } else {
+    typedef Scalar Narrow __attribute__((vector_size(sizeof v / 2)));
+    return sum_of_lanes<Scalar>(load_as<Narrow>(&v) + load_as<Narrow>(reinterpret_cast<char*>(&v) + sizeof v / 2));
+  }
+}
+
 // The high halves of the lanes of a, then those of b.
 template <int... I>
 DX_INLINE TwoU16 high_halves(U32 a, U32 b, std::integer_sequence<int, I...>) {
