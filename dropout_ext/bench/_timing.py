@@ -11,6 +11,8 @@ import torch
 Call = Callable[[], object]
 
 _ROUNDS = 7
+# glibc gives the first ten or so outputs of a new size fresh pages, whose faults would be timed instead.
+_SETTLING_CALLS = 16
 # A GPU's launch queue holds about a thousand kernels, and a full one would stall the host.
 _MOST_QUEUED_CALLS = 32
 _GPU_CYCLES_A_SECOND = 2e9
@@ -68,6 +70,10 @@ def time_interleaved(
     counts = {}
     for name, call in turns():
         _wall(call, 1, device)  # compiles and loads
+        deadline = time.perf_counter() + seconds
+        for _ in range(_SETTLING_CALLS):
+            if _wall(call, 1, device) + time.perf_counter() > deadline:
+                break
         counts[name] = 1
         while (taken := _wall(call, counts[name], device) * counts[name]) < seconds / _ROUNDS / 4:
             counts[name] *= 4
