@@ -14,8 +14,8 @@ struct Pairs {
 };
 
 template <class S>
-DX_INTERLEAVED __attribute__((noinline)) void forward_row(const Connections& call, Pairs pairs, const S* x, Panel<S> weights,
-                                                          S* out) {
+DX_INTERLEAVED __attribute__((noinline)) void forward_row(const Connections& call, Pairs pairs, const S* x,
+                                                          Panel<S> weights, S* out) {
   using V = typename MathFor<S>::Float;
   const int64_t blocks = call.row_blocks();
   MaskReader<S> mask(call.keys.of_sample(0), call.threshold, uint64_t(pairs.first) * blocks);

@@ -42,7 +42,8 @@ template <class T>
 using ApplyTile = void (*)(const NoiseCall& call, const T* x, T* out, int64_t first, int64_t count, const float* z);
 
 template <class T>
-DX_INLINE void apply_periodic(const NoiseCall& call, const T* x, T* out, int64_t count, const float* z, int64_t period) {
+DX_INLINE void apply_periodic(const NoiseCall& call, const T* x, T* out, int64_t count, const float* z,
+                              int64_t period) {
   const auto affine = call.affine.to<typename MathFor<T>::Scalar>();
   map_elements(out, count, z, period, [=](auto read, auto z) __attribute__((always_inline)) {
     return read(x) * affine.gain_at(z) + affine.shift_at(z);
@@ -121,14 +122,17 @@ void noise_range(const NoiseCall& call, ApplyTile<T> apply, int64_t sample, int6
   }
 }
 
-// Below this many elements a thread, waking the team costs more than it saves.
-constexpr int64_t kElementsPerThread = 8192;
+// Up to this many elements, waking the team costs more than it saves.
+constexpr int64_t kFullMaskGrain = 16384;
+// A broadcast mask only moves memory. With PyTorch's own grain, the data stays with the core that has it cached.
+constexpr int64_t kBroadcastGrain = 32768;
 // All samples of a fanned-out chunk are drawn while it is in the cache, so x leaves memory once.
 constexpr int64_t kFanOutChunk = 16384;
 
 inline void noise(const NoiseCall& call, int threads) {
   const int64_t samples = call.geometry.samples, size = call.geometry.size;
-  const int64_t workers = greater(int64_t(1), lesser(samples * size / kElementsPerThread, int64_t(threads)));
+  const int64_t grain = call.geometry.repeat == 1 ? kFullMaskGrain : kBroadcastGrain;
+  const int64_t workers = lesser(ceil_div(samples * size, grain), int64_t(threads));
   // Chunks are near equal in length, so equal counts of (chunk, sample) pairs balance the threads.
   const int64_t tiles = ceil_div(size, kTile);
   const int64_t chunks = lesser(tiles, samples > 1 ? ceil_div(size, kFanOutChunk) : workers);
