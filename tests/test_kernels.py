@@ -54,6 +54,7 @@ def test_broadcast_masks(device, interpreted, kind, dtype):
         (1, 700, 1),
         (3, 401, 3),
         (3, 7, 192),
+        (3, 5, 601),
     ]
     for shape in cases:
         x = uniform(shape, dtype, device)
@@ -172,7 +173,7 @@ def test_a_key_for_each_sample(device):
     assert_matches(out, torch.stack([expected("bernoulli", x[n], 0.3, keys[n]) for n in range(4)]))
 
 
-@pytest.mark.parametrize("shape", [(37, 61, 31), (3, 997, 24)])
+@pytest.mark.parametrize("shape", [(37, 61, 31), (3, 997, 24), (5, 3, 9001)])
 @pytest.mark.parametrize("threads", [1, 2, 3, 7])
 def test_threads_do_not_change_the_mask(backend, device, threads, shape):
     if not backend.startswith("cpu"):

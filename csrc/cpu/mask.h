@@ -55,10 +55,9 @@ class BroadcastMask {
     repeats_done_ = column_ = 0;
   }
 
- private:
-  static constexpr int64_t kWindow = 16384 + kNoiseAlignment;
-  static constexpr int64_t kShortRow = 32;
+  static constexpr int64_t kMostValues = 16384;
 
+  // Values [first, first + count) of the mask itself, valid until the next call.
   DX_INLINE const float* values(int64_t first, int64_t count) {
     if (__builtin_expect(first < window_begin_ || first + count > window_end_, 0)) {
       window_begin_ = first / kNoiseAlignment * kNoiseAlignment;
@@ -67,6 +66,10 @@ class BroadcastMask {
     }
     return window_ + (first - window_begin_);
   }
+
+ private:
+  static constexpr int64_t kWindow = kMostValues + kNoiseAlignment;
+  static constexpr int64_t kShortRow = 32;
 
   // NCHW: one value for a run of elements.
   DX_INLINE void next_runs(float* z, int64_t count) {

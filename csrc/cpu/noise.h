@@ -82,21 +82,36 @@ DX_INTERLEAVED void apply_fused(const NoiseCall& call, const T* x, T* out, int64
   });
 }
 
+// A span is the elements that share one row of the mask. Where it can, a run of values serves all of its span.
 template <class T>
 void broadcast_range(const NoiseCall& call, Key key, const T* x, T* out, int64_t begin, int64_t end) {
-  constexpr int64_t kLeastSpan = 512;  // that repays a loop of its own
+  constexpr int64_t kLongRun = 512;  // elements that repay a loop of their own
+  const int64_t inner = call.geometry.inner, span = call.geometry.repeat * inner;
+  const int64_t period = std::lcm(inner, kTogether * kLanes);
   alignas(64) float z[kTile + 4 * kLanes];
   BroadcastMask mask(call, key, begin, end);
-  // A span is the elements that share one row of values. In a long one, a short z serves again and again.
-  const int64_t span = call.geometry.repeat * call.geometry.inner;
-  const int64_t period = std::lcm(call.geometry.inner, kTogether * kLanes);
-  if (period <= kTile && span >= greater(2 * period, kLeastSpan)) {
-    for (int64_t first = begin, count = span - begin % span; first < end; first += count, count = span) {
-      count = lesser(count, end - first);
-      mask.next(z, lesser(count, period));
-      mask.finish_row();
-      apply_periodic(call, x + first, out + first, count, z, period);
+  const auto each_span = [&](auto body) {
+    for (int64_t first = begin, stop = begin - begin % span + span; first < end; first = stop, stop += span) {
+      body(first, lesser(stop, end));
     }
+  };
+  if (period <= kTile && span >= greater(2 * period, kLongRun)) {
+    each_span([&](int64_t first, int64_t stop) {
+      mask.next(z, lesser(stop - first, period));
+      mask.finish_row();
+      apply_periodic(call, x + first, out + first, stop - first, z, period);
+    });
+  } else if (inner >= kLongRun) {
+    each_span([&](int64_t first, int64_t stop) {
+      const int64_t row = first / span * inner, all_columns = lesser(first + inner, stop);
+      for (int64_t count; first < all_columns; first += count) {
+        count = lesser(lesser(all_columns - first, inner - first % inner), BroadcastMask::kMostValues);
+        const float* values = mask.values(row + first % inner, count);
+        for (int64_t at = first; at < stop; at += inner) {
+          apply_affine(call, x, out, at, lesser(count, stop - at), values);
+        }
+      }
+    });
   } else {
     for (int64_t first = begin; first < end; first += kTile) {
       const int64_t count = lesser(kTile, end - first);
