@@ -102,6 +102,14 @@ DX_INLINE void store_two(T* to, V first, V second) {
   }
 }
 
+// Repeats the first `period` values until there are `count`, by doubling, so that a short period is no slower.
+template <class T>
+DX_INLINE void repeat_start(T* values, int64_t period, int64_t count) {
+  for (int64_t done = period; done < count; done *= 2) {
+    __builtin_memcpy(values + done, values, lesser(done, count - done) * sizeof(T));
+  }
+}
+
 // The first `count` elements of a vector, touching no byte beyond them.
 template <class T>
 DX_INLINE auto load_part(const T* from, int64_t count) {

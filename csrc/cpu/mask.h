@@ -99,11 +99,9 @@ class BroadcastMask {
       if ((column_ += run) < inner_) continue;
       column_ = 0;
       if (run == inner_ && inner_ < kShortRow && repeat_ >= kShortRow) {
-        // Short rows are doubled instead of copied one by one.
         const int64_t rows = lesser(repeat_ - repeats_done_, (end - z) / inner_);
-        for (; run < rows * inner_; run += lesser(run, rows * inner_ - run)) {
-          __builtin_memcpy(z + run, z, lesser(run, rows * inner_ - run) * sizeof(float));
-        }
+        run = rows * inner_;
+        repeat_start(z, inner_, run);
         repeats_done_ += rows - 1;
       }
       if (++repeats_done_ < repeat_) continue;

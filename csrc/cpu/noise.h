@@ -59,12 +59,11 @@ void apply_affine(const NoiseCall& call, const T* x, T* out, int64_t first, int6
 template <class T>
 DX_INLINE const T* bias_of_tile(const Fusion& fusion, int64_t first, int64_t count, T* scratch) {
   const T* bias = static_cast<const T*>(fusion.bias);
-  int64_t column = first % fusion.width;
-  if (column + count <= fusion.width) return bias + column;
-  for (int64_t done = 0, run; done < count; done += run, column = 0) {
-    run = lesser(fusion.width - column, count - done);
-    __builtin_memcpy(scratch + done, bias + column, run * sizeof(T));
-  }
+  const int64_t column = first % fusion.width, to_row_end = fusion.width - column;
+  if (count <= to_row_end) return bias + column;
+  __builtin_memcpy(scratch, bias + column, to_row_end * sizeof(T));
+  __builtin_memcpy(scratch + to_row_end, bias, lesser(column, count - to_row_end) * sizeof(T));
+  repeat_start(scratch, fusion.width, count);
   return scratch;
 }
 
