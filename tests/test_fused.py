@@ -34,6 +34,13 @@ def leaves(shape, dtype=torch.float64, device="cpu"):
     return [torch.randn(s).to(device, dtype).requires_grad_() for s in (shape, shape[-1:], shape)]
 
 
+@pytest.mark.parametrize("width", [1, 3, 100, 700])
+def test_a_narrow_bias_reaches_every_row(device, width):
+    x, bias = torch.zeros(5000 // width, width, device=device), torch.arange(1.0, width + 1, device=device)
+    key = dx.make_key(3)
+    assert torch.equal(DF.fused_dropout(x, 0.5, bias=bias, key=key), DF.dropout(x + bias, 0.5, key=key))
+
+
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("activation", ACTIVATIONS)
 def test_values_and_gradients(device, interpreted, activation, dtype):
