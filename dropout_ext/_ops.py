@@ -103,16 +103,13 @@ def register_differentiable(name: str, differentiable: Callable[..., Any]) -> No
     also the second trip through the dispatcher.
     """
     operator, direct = getattr(torch.ops.dropout_ext, name).default, _KERNELS[name]
-    places = [place for place, argument in enumerate(operator._schema.arguments) if "Tensor" in str(argument.type)]
 
     def kernel(*arguments: Any) -> Any:
-        tensors = [arguments[place] for place in places if arguments[place] is not None]
-        if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
+        tensors = [argument for argument in arguments if isinstance(argument, Tensor)]
+        if is_transformed() or (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)):
             return differentiable(*arguments)
         if is_plain(tensors[0]) and all(map(is_plain_tensor, tensors[1:])):
             return direct(*arguments)
-        if is_transformed():
-            return differentiable(*arguments)
         with torch._C._AutoDispatchBelowAutograd():
             return operator(*arguments)
 
