@@ -25,3 +25,30 @@ def test_benchmark_results():
     assert environment["threads"] == "2"
     assert result.speedup("torch") == 4
     assert "4x" in table([result])
+
+
+def test_a_pickled_predictor_draws_the_samples_that_it_drew():
+    saved = torch.load(STORED / "monte-carlo-0.1.0.pt", weights_only=False)
+    predictor, x = saved["predictor"], saved["x"]
+    torch.testing.assert_close(predictor.sample(x), saved["samples"])
+    torch.testing.assert_close(predictor(x).mutual_information, saved["fields"]["mutual_information"])
+    assert predictor.explain(x).sites == saved["explanation"].sites
+
+
+def test_pickled_predictions_and_explanations():
+    saved = torch.load(STORED / "monte-carlo-0.1.0.pt", weights_only=False)
+    for prediction in (saved["prediction"], saved["prediction"].to("cpu")):
+        torch.testing.assert_close({name: getattr(prediction, name) for name in saved["fields"]}, saved["fields"])
+        assert prediction.samples == 12
+    assert saved["regression"].predictive_std(1.0).shape == (4, 3)
+    assert repr(saved["explanation"]) == saved["text"]
+
+
+@pytest.mark.filterwarnings("ignore:The given buffer is not writable")
+def test_an_exported_program_that_holds_our_operators():
+    module = torch.export.load(STORED / "program-0.1.0.pt2").module()
+    saved = torch.load(STORED / "program-0.1.0-values.pt")
+    out = module(*saved["inputs"])
+    torch.testing.assert_close(out, saved["out"])
+    out.sum().backward()
+    assert all(parameter.grad.any() for parameter in module.parameters())
