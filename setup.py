@@ -96,10 +96,8 @@ class NinjaBuild(build_ext):
 
 
 setup(
-    # kernels/ has no __init__.py, which would shadow the unrelated `kernels` distribution in a checkout.
-    packages=[*find_packages(include=["dropout_ext*"]), "dropout_ext.kernels"],
-    package_dir={"dropout_ext.kernels": "kernels"},
-    package_data={"dropout_ext": ["py.typed", "*.pyi"]},
+    packages=find_packages(include=["dropout_ext*"]),
+    package_data={"dropout_ext": ["py.typed"]},
     include_package_data=False,
     ext_modules=[Extension(name, sources=[]) for name in MODULES],
     cmdclass={"build_ext": NinjaBuild},

@@ -17,28 +17,57 @@ struct Geometry {
   int64_t samples, size, repeat, inner;
 };
 
+// Where a mask lies in a larger one. Its value i is value `first + i` of the larger mask, plus each cut's `skip` for
+// every whole `span` of values before i.
+struct Window {
+  static constexpr int kMostCuts = 3;
+  struct Cut {
+    int64_t span, skip;
+  };
+
+  bool given;
+  int64_t first;
+  Cut cuts[kMostCuts];
+};
+
+// An input of any strides, with its elements counted in the order of the output's memory.
+struct Strided {
+  static constexpr int kMostDimensions = 62;  // each has at least two elements
+
+  const void* data;
+  Dtype dtype;
+  int64_t sample_stride;  // 0 fans one input out to all samples
+  int rank;
+  int64_t sizes[kMostDimensions], strides[kMostDimensions];  // of one sample, innermost first
+
+  DX_INLINE bool is_dense(Dtype wanted) const { return rank == 1 && strides[0] == 1 && dtype == wanted; }
+};
+
 // Optional parts of a call with a full Bernoulli mask and one sample. See `fuse`.
 struct Fusion {
-  const void* bias;  // `width` values added to each row of x
-  const void* other;
+  const void* bias;  // `width` values of the dtype of x, added to each of its rows
   int64_t width;
   Activation activation;
   bool backward;
+  Strided other;
 
-  DX_INLINE bool any() const { return bias || other || activation != Activation::none; }
+  DX_INLINE bool any() const { return bias || other.data || activation != Activation::none; }
 };
 
 struct NoiseCall {
-  const void* x;
-  void* out;         // may be x
-  int64_t x_stride;  // elements between samples of x; 0 fans one input out
+  void* out;  // dense, and may be x
   Dtype dtype;
   Keys keys;
   Distribution distribution;
   uint32_t threshold;  // Bernoulli: z = 0 for a draw below it, else 1
   Affine<double> affine;
   Geometry geometry;
+  Window window;
+  Strided x;
   Fusion fusion;
+
+  // Whether all inputs are laid out and typed as the output is.
+  DX_INLINE bool is_dense() const { return x.is_dense(dtype) && (!fusion.other.data || fusion.other.is_dense(dtype)); }
 };
 
 // Calls `body` with `value` as a compile-time constant; `value` is one of `Options`.

@@ -23,12 +23,12 @@ DX_INLINE To bit_cast(From from) {
 }
 
 template <class T>
-DX_INLINE T lesser(T a, T b) {
+constexpr DX_INLINE T lesser(T a, T b) {
   return b < a ? b : a;
 }
 
 template <class T>
-DX_INLINE T greater(T a, T b) {
+constexpr DX_INLINE T greater(T a, T b) {
   return a < b ? b : a;
 }
 

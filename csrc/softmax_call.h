@@ -1,4 +1,4 @@
-// What the softmax-and-moments kernel is given. dropout_ext/backends/_softmax.py says what it computes.
+// What the softmax-and-moments kernel is given. dropout_ext/_ops/softmax_moments.py says what it computes.
 #pragma once
 
 #include "portable.h"

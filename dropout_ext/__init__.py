@@ -2,7 +2,8 @@
 
 from . import functional
 from ._convert import convert, revert
-from ._keys import fold_in, make_key
+from ._core.keys import make_key
+from ._ops.fold_in import fold_in
 from ._patch import patch
 from ._propagate import dropconnect_inference, propagate_moments
 from .backends import use_backend

@@ -3,8 +3,8 @@
 import argparse
 import sys
 
-from ._check import check
-from ._info import report
+from ._cli.check import check
+from ._cli.info import report
 from .bench import _command as bench
 
 

@@ -7,8 +7,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from ._plain import DTYPES, is_plain
-from ._route import apply_noise
+from ._core.checks import DTYPES
+from ._core.torch_private import is_plain
+from ._ops.noise_call import add_noise
 
 # ATen's name -> (kind, whether whole channels are dropped). Each has an in-place twin.
 OPERATORS = {
@@ -45,7 +46,7 @@ def _override(name: str, kind: str, channels: bool, inplace: bool) -> Callable[.
         # A block may end before backward. The recomputation would then draw PyTorch's mask instead of ours.
         if not ours or (all(patch.scoped for patch in _open) and _may_be_recomputed()):
             return original.call_boxed(keys, x, p, train)
-        return apply_noise(x, kind, p, tuple(range(2, x.dim())) if channels else (), inplace, None, None)
+        return add_noise(x, kind, p, tuple(range(2, x.dim())) if channels else (), inplace, None, None)
 
     return kernel
 

@@ -8,9 +8,10 @@ import torch.nn.functional as F
 from torch import Generator, Tensor, nn
 
 from . import functional as DF
-from ._keys import check_source, fold_in
+from ._core.checks import check_strength
+from ._core.keys import checked_source
 from ._moments import Moments, deviation, dropout_variance, linear_variance, relu_moments, sigmoid_moments, widened
-from ._noise import check_strength
+from ._ops.fold_in import fold_in
 from .modules._extra import GaussianDropout, GaussianNoise, UniformDropout
 from .modules._linear import DropConnectLinear, FastDropoutLinear
 from .modules._standard import Dropout, MCDropout
@@ -134,7 +135,7 @@ def dropconnect_inference(
         raise ValueError(f"activation has to be 'relu' or a function, but got {activation!r}")
     if not isinstance(samples, int) or samples < 1:
         raise ValueError(f"samples has to be a positive integer, but got {samples!r}")
-    check_source(key, generator)
+    checked_source(key, generator)
     mean, variance = propagate_moments(layer, x)
     if not callable(activation):
         return _through(relu_moments, mean, variance)[0]

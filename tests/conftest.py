@@ -12,6 +12,8 @@ if not HAS_GPU:
 
 import dropout_ext as dx  # noqa: E402
 from dropout_ext import backends  # noqa: E402
+from dropout_ext._core.layout import layout_of  # noqa: E402
+from dropout_ext._ops import noise  # noqa: E402
 
 from .native import sanitized  # noqa: E402
 
@@ -26,7 +28,7 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 sanitized.install_if_asked()
-CPU = backends.load("cpu", torch.device("cpu")).module
+CPU = backends.cpu_module()
 BACKENDS = ["reference", *(f"cpu-{name}" for name in CPU.supported_instruction_sets()), "triton", "cuda"]
 
 
@@ -70,17 +72,40 @@ def interpreted(backend):
 
 
 @pytest.fixture
+def kernel_calls(monkeypatch):
+    """The backend, the name and the arguments of each kernel that runs."""
+    calls, find = [], backends._find
+
+    def spied(operator, device, forced):
+        def run(*arguments):
+            calls.append((kernel.backend, operator, arguments))
+            return kernel.run(*arguments)
+
+        kernel = find(operator, device, forced)
+        return kernel and kernel._replace(run=run)
+
+    monkeypatch.setattr(backends, "_find", spied)
+    return calls
+
+
+@pytest.fixture
 def launches(monkeypatch):
-    """The geometry of each launch of the noise kernel, which shows that our kernels ran."""
-    calls = []
+    """The geometry of each use of the noise kernel or its reference, which shows that our operators ran."""
+    calls, find = [], backends._find
 
-    class Spy:
-        def __init__(self, backend):
-            self.backend = backend
+    def spied(operator, device, forced):
+        def run(*arguments):
+            calls.append(arguments[4])
+            return kernel.run(*arguments)
 
-        def noise(self, *arguments):
-            calls.append(arguments[5])
-            self.backend.noise(*arguments)
+        kernel = find(operator, device, forced)
+        return kernel._replace(run=run) if kernel and operator.endswith("noise") else kernel
 
-    monkeypatch.setattr("dropout_ext._launch.backend_for", lambda device: Spy(backends.backend_for(device)))
+    def reference(shape, key, terms, walk):
+        calls.append(layout_of(shape, *walk).geometry)
+        return values(shape, key, terms, walk)
+
+    values = noise._reference_values
+    monkeypatch.setattr(backends, "_find", spied)
+    monkeypatch.setattr(noise, "_reference_values", reference)
     return calls

@@ -5,7 +5,7 @@ import math
 import torch
 
 import dropout_ext.functional as DF
-from dropout_ext import _noise, _stream
+from dropout_ext._core import noise_kinds, stream
 
 DTYPES = [torch.float32, torch.float64, torch.float16, torch.bfloat16]
 KINDS = ["bernoulli", "alpha", "gaussian", "uniform", "gaussian_noise"]
@@ -14,9 +14,13 @@ KINDS = ["bernoulli", "alpha", "gaussian", "uniform", "gaussian_noise"]
 def expected(kind, x, p, key, shared_dims=(), first=0):
     shared = [dim % x.dim() for dim in shared_dims]
     shape = [1 if dim in shared else size for dim, size in enumerate(x.shape)]
-    distribution = {"gaussian": _noise.GAUSSIAN, "gaussian_noise": _noise.GAUSSIAN, "uniform": _noise.UNIFORM}
-    z = _stream.noise_values(
-        key.cpu(), distribution.get(kind, _noise.BERNOULLI), math.floor(p * 2**32), math.prod(shape), first
+    distribution = {
+        "gaussian": noise_kinds.GAUSSIAN,
+        "gaussian_noise": noise_kinds.GAUSSIAN,
+        "uniform": noise_kinds.UNIFORM,
+    }
+    z = stream.noise_values(
+        key.cpu(), distribution.get(kind, noise_kinds.BERNOULLI), math.floor(p * 2**32), math.prod(shape), first
     )
     z, x, q = z.double().reshape(shape), x.cpu().double(), 1 - p
     if kind == "gaussian_noise":

@@ -10,7 +10,6 @@ import torch
 
 from dropout_ext import backends
 from dropout_ext.__main__ import main
-from dropout_ext.backends._native import Cpu
 from dropout_ext.bench import _suites, load_results
 from dropout_ext.bench._case import calls
 from dropout_ext.bench._operations import operations
@@ -44,18 +43,18 @@ def test_check_passes():
 
 
 def test_check_notices_a_wrong_mask(monkeypatch, capsys):
-    right = Cpu.noise
-    monkeypatch.setattr(backends, "NAMES", ["cpu"])
-    monkeypatch.setattr(
-        Cpu, "noise", lambda self, x, out, stride, key, *rest: right(self, x, out, stride, [0, 0], *rest)
-    )
+    right = backends.kernel_for("noise", torch.device("cpu"))
+    wrong = right._replace(run=lambda x, out, key, *rest: right.run(x, out, [0, 0], *rest))
+    find = backends._find
+    monkeypatch.setattr(backends, "NAMES", ["cpu", "reference"])
+    monkeypatch.setattr(backends, "_find", lambda *query: wrong if find(*query) == right else find(*query))
     assert main(["check"]) == 1
     assert "cpu on cpu: FAILED" in capsys.readouterr().out
 
 
 def test_a_forced_backend_that_cannot_run_says_why():
     with backends.use_backend("cuda"), pytest.raises(RuntimeError, match="cuda backend cannot run on cpu"):
-        backends.backend_for(torch.device("cpu"))
+        backends.kernel_for("noise", torch.device("cpu"))
 
 
 def test_bench_prints_saves_and_reloads(tmp_path, capsys):

@@ -148,3 +148,35 @@ def test_mixed_dtypes_are_promoted():
 def test_bad_input(options, error, message):
     with pytest.raises(error, match=message):
         DF.fused_dropout(torch.ones(8, 7), **options)
+
+
+@pytest.mark.parametrize("with_residual", [False, True])
+def test_under_autocast_it_has_the_dtype_of_the_chain_in_one_pass(with_residual, kernel_calls):
+    linear, x = torch.nn.Linear(64, 64), torch.randn(8, 64)
+    residual = x if with_residual else None
+    with torch.autocast("cpu", torch.bfloat16):
+        hidden, wanted = F.linear(x, linear.weight), DF.dropout(F.gelu(linear(x)), 0.3, key=KEY)
+        out = fused(hidden, linear.bias, residual, "gelu")
+    torch.testing.assert_close(out, x + wanted if with_residual else wanted, rtol=0.02, atol=0.02)
+    assert kernel_calls[-1][2][0] is hidden
+
+
+@pytest.mark.parametrize(
+    ("dtype", "residual_dtype"),
+    [
+        (torch.bfloat16, torch.float32),
+        (torch.float32, torch.float16),
+        (torch.float16, torch.bfloat16),
+        (torch.float32, torch.float64),
+    ],
+)
+def test_a_residual_of_another_dtype(device, interpreted, dtype, residual_dtype):
+    x, bias, _ = leaves((5, 333), dtype, device)
+    residual = leaves((5, 333), residual_dtype, device)[2]
+    wide = [part.detach().cpu().double().requires_grad_() for part in (x, bias, residual)]
+    out, wanted = fused(x, bias, residual, "silu"), chain(*wide, "silu")
+    assert out.dtype == (x + residual).dtype
+    assert_matches(out.float(), wanted, "fused", scale=4)
+    assert_matches(
+        torch.autograd.grad(out.sum(), x)[0], torch.autograd.grad(wanted.sum(), wide[0])[0], "fused", interpreted, 4
+    )

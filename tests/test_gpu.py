@@ -1,12 +1,18 @@
 """What only a GPU can show: graphs, streams, devices and the absence of host syncs."""
 
+from contextlib import contextmanager
+
 import pytest
 import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
 
 import dropout_ext as dx
 import dropout_ext.functional as DF
 
 from .composition.operations import ALL, SHAPE
+from .mc.models import MODELS
 from .oracle import assert_matches, expected
 from .test_randomness import independent
 
@@ -14,6 +20,15 @@ pytestmark = [
     pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"),
     pytest.mark.parametrize("backend", ["cuda", "triton"]),
 ]
+
+
+@contextmanager
+def no_waiting():
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
 
 
 def captured(step):
@@ -71,12 +86,9 @@ def test_work_goes_to_the_current_stream(device):
 def test_nothing_waits_for_the_gpu(device, key_device):
     x = torch.ones(SHAPE, device=device, requires_grad=True)
     key = dx.make_key(1, device=key_device) if key_device else None
-    torch.cuda.set_sync_debug_mode("error")
-    try:
+    with no_waiting():
         for operation in ALL.values():
             operation(x, key=None if key is None else dx.fold_in(key, 3)).sum().backward()
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
     assert x.grad.isfinite().all()
 
 
@@ -86,8 +98,74 @@ def test_keys_are_reserved_from_torchs_generator(device):
     torch.rand(8, device=device)
     offset = generator.get_offset()
     y = DF.mc_dropout(x, 0.5, 3)
-    assert generator.get_offset() == offset + 12
-    assert torch.equal(y, DF.mc_dropout(x, 0.5, 3, key=dx.make_key(2**63 + 5, offset // 4)))
+    assert generator.get_offset() == offset + 4
+    generator.set_offset(offset)
+    with FlopCounterMode(display=False):  # the other route
+        assert torch.equal(y, DF.mc_dropout(x, 0.5, 3))
+    torch.manual_seed(7)
+    assert independent(DF.dropout(x), DF.dropout(x, key=dx.make_key(7)))
+
+
+def test_fold_in_is_one_launch(device):
+    key = dx.make_key(1, 2, device=device)
+    dx.fold_in(key, 0)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA], acc_events=True) as profile:
+        folded = dx.fold_in(key, 3)
+        torch.cuda.synchronize()
+    assert sum(event.device_type == torch.autograd.DeviceType.CUDA for event in profile.events()) == 1
+    assert torch.equal(folded.cpu(), dx.fold_in(key.cpu(), 3))
+
+
+@pytest.mark.filterwarnings("ignore:Synchronization debug mode is a prototype")
+def test_an_lstm_beside_our_dropout_does_not_wait_for_the_gpu(device):
+    lstm, x = nn.LSTM(16, 16, 2, dropout=0.5, device=device), torch.ones(5, 3, 16, device=device)
+
+    def step():
+        lstm(DF.dropout(x))[0].sum().backward()
+
+    step()  # cuDNN builds its dropout state, which does wait
+    with no_waiting():
+        step()
+        step()
+    assert lstm.weight_ih_l0.grad.isfinite().all()
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_autocast(device, dtype):
+    linear, x, key = nn.Linear(64, 64, device=device), torch.randn(8, 64, device=device), dx.make_key(1)
+    with torch.autocast("cuda", dtype):
+        hidden, chain = F.linear(x, linear.weight), DF.dropout(F.gelu(linear(x)), key=key)
+        for residual, wanted in ((None, chain), (x, x + chain)):
+            out = DF.fused_dropout(hidden, bias=linear.bias, activation="gelu", residual=residual, key=key)
+            torch.testing.assert_close(out, wanted, rtol=0.03, atol=0.03)
+        connected = DF.dropconnect_linear(x, linear.weight, linear.bias)
+    assert chain.dtype == connected.dtype == dtype
+    (out.sum() + connected.sum()).backward()
+    assert linear.bias.grad.isfinite().all()
+
+
+@pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
+def test_compiled_steps_draw_fresh_masks_that_match_their_gradients(device, mode):
+    torch.compiler.reset()
+    compiled = torch.compile(lambda x: DF.dropout2d(DF.fused_dropout(DF.dropout(x), activation="relu")), mode=mode)
+    masks = []
+    for _ in range(5):  # a graph is recorded on the third
+        x = torch.ones(64, 64, 4, 4, device=device, requires_grad=True)
+        y = compiled(x)
+        masks.append(y.detach().clone())
+        assert torch.equal(torch.autograd.grad(y.sum(), x)[0], masks[-1])
+    assert len(torch.stack(masks).unique(dim=0)) == 5
+
+
+@pytest.mark.parametrize("name", ["mlp", "cnn", "encoder", "lstm"])
+def test_monte_carlo_in_bfloat16(device, name):
+    model, x = MODELS[name]()
+    exact = dx.MCPredictor(model.to(device), 8, seed=0).sample(x.to(device))
+    with torch.autocast("cuda", torch.bfloat16):
+        mixed = dx.MCPredictor(model, 8, seed=0).sample(x.to(device))
+    narrow = dx.MCPredictor(model.bfloat16(), 8, seed=0).sample(x.to(device, torch.bfloat16))
+    for samples in (mixed, narrow):
+        torch.testing.assert_close(samples.float(), exact, rtol=0.1, atol=0.1)
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")

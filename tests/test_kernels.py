@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 import dropout_ext as dx
 import dropout_ext.functional as DF
+from dropout_ext._core import stream
 
 from .oracle import DTYPES, KINDS, apply, assert_matches, expected
 
@@ -188,3 +189,45 @@ def test_threads_do_not_change_the_mask(backend, device, threads, shape):
             assert torch.equal(out[1], DF.dropout(x, 0.3, key=KEY + torch.tensor([0, 1]), shared_dims=shared))
     finally:
         torch.set_num_threads(before)
+
+
+@st.composite
+def windows(draw):
+    whole = draw(st.lists(st.sampled_from([1, 2, 3, 5, 16, 24]), min_size=1, max_size=4))
+    sizes = [draw(st.sampled_from([size, max(1, size // 2), draw(st.integers(1, size))])) for size in whole]
+    start = [draw(st.sampled_from([0, total - size])) for total, size in zip(whole, sizes, strict=True)]
+    return whole, sizes, start, [dim for dim in range(len(whole)) if draw(st.integers(0, 3)) == 0]
+
+
+@given(case=windows(), kind=st.sampled_from(KINDS), dtype=st.sampled_from([torch.float32, torch.bfloat16]))
+def test_a_window_is_that_part_of_the_whole_mask(device, interpreted, case, kind, dtype):
+    whole, sizes, start, shared = case
+    x, part = uniform(whole, dtype, device), tuple(slice(a, a + n) for a, n in zip(start, sizes, strict=True))
+    out = torch.ops.dropout_ext.noise(x[part], KEY, kind, 0.3, range(x.dim()), shared, False, (*whole, *start))
+    assert_matches(out, expected(kind, x, 0.3, KEY, shared)[part], kind, interpreted, scale=4)
+
+
+@pytest.mark.parametrize("kind", ["bernoulli", "gaussian"])
+@pytest.mark.parametrize("start", [2**34 - 1500, 2**35 - 1499])
+def test_a_window_across_a_multiple_of_2_to_the_32_blocks(device, kind, start):
+    x = torch.ones(3000, device=device)
+    out = torch.ops.dropout_ext.noise(x, KEY, kind, 0.3, (0,), (), False, (2**40, start))
+    assert_matches(out, expected(kind, x, 0.3, KEY, first=start), kind)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("width", [1, 3, 5, 13, 100, 256, 301, 1500])
+def test_sliced_rows_of_any_length(device, interpreted, dtype, width):
+    x = uniform((3, 40_000 // width // 9 + 2, 3, 2 * width), dtype, device)[:, 1:, :, :width]
+    for shared in ((), (2, 3), (1, 2)):
+        assert_matches(
+            apply("bernoulli", x, 0.3, KEY, shared), expected("bernoulli", x, 0.3, KEY, shared), truncates=interpreted
+        )
+
+
+def test_fold_in_has_a_kernel_on_each_gpu_backend(device, backend, kernel_calls):
+    keys, numbers = torch.stack([KEY + n for n in range(40)]), torch.arange(40) * 2**57
+    wanted = torch.stack(stream.folded(*keys.unbind(1), numbers), 1)
+    assert torch.equal(torch.vmap(dx.fold_in)(keys.to(device), numbers.to(device)).cpu(), wanted)
+    assert torch.equal(dx.fold_in(keys[39].to(device), 39 * 2**57).cpu(), wanted[39])
+    assert len(kernel_calls) == (2 if backend in ("cuda", "triton") else 0)

@@ -2,6 +2,7 @@
 
 import math
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 import dropout_ext as dx
 import dropout_ext.functional as DF
-from dropout_ext import _keys, _stream
+from dropout_ext._core import keys, stream
 
 from .oracle import apply, expected
 
@@ -27,7 +28,7 @@ def independent(first, second):
 
 
 def test_the_checks_notice_broken_kernels():
-    draws = _stream.draws(dx.make_key(0), 2**22)
+    draws = stream.draws(dx.make_key(0), 2**22)
     for p in (0.1, 0.001):
         assert not has_rate(draws >> 24 < int(p * 256), p)  # an 8-bit threshold
     mask = draws[: 2**16] < 2**31
@@ -95,24 +96,21 @@ def test_checkpoint(device, reentrant):
 
 def test_both_routes_draw_the_same_key_on_the_cpu():
     x = torch.ones(1)
-    plain = _keys.plain_key(x, None, torch.Generator().manual_seed(3))
-    assert plain == _keys.draw_key_tensor(x.device, torch.Generator().manual_seed(3)).tolist()
+    plain = keys.draw_key(x, torch.Generator().manual_seed(3))
+    assert plain == keys.draw_key_tensor(x.device, torch.Generator().manual_seed(3)).tolist()
 
 
 class OffsetGenerator:
-    """A CUDA generator up to torch 2.13."""
+    """A CUDA generator up to torch 2.13. Setting its own offset would reset cuDNN's RNNs, so only its twin can."""
 
     offset = 8
 
-    def initial_seed(self):
-        return 2**64 - 3
+    def graphsafe_get_state(self):
+        def set_offset(offset):
+            assert offset % 4 == 0
+            self.offset = offset
 
-    def get_offset(self):
-        return self.offset
-
-    def set_offset(self, offset):
-        assert offset % 4 == 0
-        self.offset = offset
+        return SimpleNamespace(initial_seed=lambda: 2**64 - 3, get_offset=lambda: self.offset, set_offset=set_offset)
 
 
 class PhiloxStateGenerator:
@@ -128,8 +126,13 @@ class PhiloxStateGenerator:
 @pytest.mark.parametrize("generator_type", [OffsetGenerator, PhiloxStateGenerator])
 def test_reserving_from_a_cuda_generator(generator_type):
     generator = generator_type()
-    assert [_keys.reserve_key(generator, samples) for samples in (1, 5, 1)] == [[-3, 2], [-3, 3], [-3, 8]]
-    assert generator.offset == 36
+    seed = keys.reserve_key(generator)[0]
+    assert [keys.reserve_key(generator) for _ in range(2)] == [[seed, 3 << 32], [seed, 4 << 32]]
+    assert generator.offset == 20
+    generator.offset = 4 * (2**32 + 3)
+    later_seed, offset = keys.reserve_key(generator)
+    assert offset == 3 << 32
+    assert len({-3, seed, later_seed}) == 3  # -3 is the seed of make_key(s) and of PyTorch's own kernels
 
 
 def test_threads_never_share_a_key():
@@ -143,7 +146,7 @@ def test_threads_never_share_a_key():
     generator = OffsetGenerator()
     with ThreadPoolExecutor(4) as pool:
         assert len(set(pool.map(work, range(200)))) == 200
-        assert len(set(pool.map(lambda _: _keys.reserve_key(generator, 1)[1], range(2000)))) == 2000
+        assert len(set(pool.map(lambda _: keys.reserve_key(generator)[1], range(2000)))) == 2000
 
 
 class Noisy(torch.utils.data.Dataset):

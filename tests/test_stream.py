@@ -8,7 +8,7 @@ import torch
 
 import dropout_ext as dx
 import dropout_ext.functional as DF
-from dropout_ext import _noise, _stream
+from dropout_ext._core import noise_kinds, stream
 
 VECTORS = json.loads((Path(__file__).parent / "stream_vectors.json").read_text())
 PHILOX = next(cases for name, cases in VECTORS.items() if name.startswith("philox"))
@@ -30,16 +30,16 @@ def bits(kept):
 def test_philox(case):
     c, k = words(case["counter"]), words(case["key"])
     seed, offset, block = k[0] | k[1] << 32, c[0] | c[1] << 32, c[2] | c[3] << 32
-    assert list(_stream.philox(seed, offset, block)) == words(case["words"])
-    on_tensors = _stream.philox(*dx.make_key(seed, offset), dx.make_key(block)[0])
+    assert list(stream.philox(seed, offset, block)) == words(case["words"])
+    on_tensors = stream.philox(*dx.make_key(seed, offset), dx.make_key(block)[0])
     assert [int(word) for word in on_tensors] == words(case["words"])
 
 
 @pytest.mark.parametrize("case", VECTORS["stream"])
 def test_specification(case):
     first = case["first_element"]
-    assert _stream.draws(key_of(case), 8, first).tolist() == words(case["first_draws"])
-    z = _stream.noise_values(key_of(case), _noise.BERNOULLI, int(case["p"] * 2**32), 32, first)
+    assert stream.draws(key_of(case), 8, first).tolist() == words(case["first_draws"])
+    z = stream.noise_values(key_of(case), noise_kinds.BERNOULLI, int(case["p"] * 2**32), 32, first)
     assert bits(z) == case["kept"]
 
 
@@ -69,7 +69,7 @@ def test_fold_in(case):
 
 def test_the_threshold_is_exact_to_the_last_bit(device):
     key, x = dx.make_key(42, 7), torch.ones(8, device=device)
-    for i, draw in enumerate(_stream.draws(key, 8).tolist()):
+    for i, draw in enumerate(stream.draws(key, 8).tolist()):
         assert DF.dropout(x, draw / 2**32, key=key)[i] != 0
         assert DF.dropout(x, (draw + 1) / 2**32, key=key)[i] == 0
 

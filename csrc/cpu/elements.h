@@ -81,8 +81,9 @@ DX_INLINE void store(float* to, F32 v) { store_as(to, v); }
 DX_INLINE void store(double* to, F64 v) { store_as(to, v); }
 DX_INLINE void store(Half* to, F32 v) { store_as(to, to_half(v)); }
 
-// Rounds to nearest even. A NaN here came from a bfloat16 or from the hardware, so its low half is zero and
-// the addition cannot carry out of it.
+// Rounds to nearest even. A NaN that came from a bfloat16 or from the hardware has a low half of zero, so the
+// addition cannot carry out of it. Any other NaN has to pass through `with_plain_nan` first.
+DX_INLINE F32 with_plain_nan(F32 v) { return v == v ? v : F32{} + __builtin_nanf(""); }
 DX_INLINE TwoU16 to_bfloat16(F32 first, F32 second) {
   const auto rounded = [](U32 v) __attribute__((always_inline)) { return v + 0x7FFFu + (v >> 16 & 1u); };
   return high_halves(rounded(U32(first)), rounded(U32(second)));
@@ -123,6 +124,24 @@ DX_INLINE void store_part(T* to, V v, int64_t count) {
   T padded[MathFor<T>::kWidth];
   store(padded, v);
   __builtin_memcpy(to, padded, count * sizeof(T));
+}
+
+// Copies elements, to the same type or between float and a 16-bit type.
+template <class From, class To>
+DX_INLINE void convert(const From* from, To* to, int64_t count) {
+  if constexpr (std::is_same_v<From, To>) {
+    __builtin_memcpy(to, from, count * sizeof(To));
+  } else {
+    const auto storable = [](F32 v) { return std::is_same_v<To, BFloat16> ? with_plain_nan(v) : v; };
+    int64_t i = 0;
+    for (; i + 2 * kLanes <= count; i += 2 * kLanes) {
+      store_two(to + i, storable(load(from + i)), storable(load(from + i + kLanes)));
+    }
+    for (; i < count; i += kLanes) {
+      const int64_t rest = lesser(count - i, int64_t(kLanes));
+      store_part(to + i, storable(load_part(from + i, rest)), rest);
+    }
+  }
 }
 
 }  // namespace dx::DX_ISA

@@ -24,15 +24,41 @@ struct Prefetch {
 };
 
 // Out of line, so that one copy serves every element type.
-DX_INTERLEAVED __attribute__((noinline)) inline void fill(const NoiseCall& call, Key key, int64_t first, int64_t count,
-                                                          float* z, const Prefetch prefetch) {
+DX_INTERLEAVED __attribute__((noinline)) inline void fill_run(const NoiseCall& call, Key key, int64_t first,
+                                                              int64_t count, float* z, const Prefetch prefetch) {
   with_distribution(call.distribution, [&](auto distribution) __attribute__((always_inline)) {
     fill_noise<distribution.value>(key, call.threshold, first, count, z, prefetch);
   });
 }
 
+// A window's values come in runs that start anywhere in the stream.
+__attribute__((noinline)) inline void fill_window(const NoiseCall& call, Key key, int64_t first, int64_t count,
+                                                  float* z) {
+  constexpr int64_t kSameHighHalf = int64_t(1) << 34;  // values, at four or eight to a block
+  alignas(64) float drawn[kTile + kNoiseAlignment];
+  for (int64_t run; count; first += run, z += run, count -= run) {
+    int64_t start = call.window.first + first;
+    run = lesser(count, kTile);
+    for (const Window::Cut& cut : call.window.cuts) {
+      if (!cut.skip) continue;
+      start += first / cut.span * cut.skip;
+      run = lesser(run, cut.span - first % cut.span);
+    }
+    run = lesser(run, kSameHighHalf - start % kSameHighHalf);
+    const int64_t early = start % 8;
+    fill_run(call, key, start - early, early + run, drawn, {});
+    __builtin_memcpy(z, drawn + early, run * sizeof(float));
+  }
+}
+
+// Writes values [first, first + count) of the call's mask to z. `first` is a multiple of kNoiseAlignment.
+DX_INLINE void fill(const NoiseCall& call, Key key, int64_t first, int64_t count, float* z, const Prefetch prefetch) {
+  if (call.window.given) fill_window(call, key, first, count, z);
+  else fill_run(call, key, first, count, z, prefetch);
+}
+
 // Walks elements [begin, end) of a sample whose mask is broadcast. Each noise value is drawn once and kept
-// in a window for as long as it repeats.
+// in a buffer for as long as it repeats.
 class BroadcastMask {
  public:
   BroadcastMask(const NoiseCall& call, Key key, int64_t begin, int64_t end)
@@ -59,16 +85,16 @@ class BroadcastMask {
 
   // Values [first, first + count) of the mask itself, valid until the next call.
   DX_INLINE const float* values(int64_t first, int64_t count) {
-    if (__builtin_expect(first < window_begin_ || first + count > window_end_, 0)) {
-      window_begin_ = first / kNoiseAlignment * kNoiseAlignment;
-      window_end_ = lesser(window_begin_ + kWindow, last_);
-      fill(call_, key_, window_begin_, window_end_ - window_begin_, window_, {});
+    if (__builtin_expect(first < buffer_begin_ || first + count > buffer_end_, 0)) {
+      buffer_begin_ = first / kNoiseAlignment * kNoiseAlignment;
+      buffer_end_ = lesser(buffer_begin_ + kBuffered, last_);
+      fill(call_, key_, buffer_begin_, buffer_end_ - buffer_begin_, buffer_, {});
     }
-    return window_ + (first - window_begin_);
+    return buffer_ + (first - buffer_begin_);
   }
 
  private:
-  static constexpr int64_t kWindow = kMostValues + kNoiseAlignment;
+  static constexpr int64_t kBuffered = kMostValues + kNoiseAlignment;
   static constexpr int64_t kShortRow = 32;
 
   // NCHW: one value for a run of elements.
@@ -114,8 +140,8 @@ class BroadcastMask {
   const Key key_;
   const int64_t repeat_, inner_;
   int64_t row_, repeats_done_, column_;  // row_ is the index of the current row's first noise value
-  int64_t last_, window_begin_ = 0, window_end_ = 0;
-  alignas(64) float window_[kWindow + 2 * kLanes];
+  int64_t last_, buffer_begin_ = 0, buffer_end_ = 0;
+  alignas(64) float buffer_[kBuffered + 2 * kLanes];
 };
 
 }  // namespace dx::DX_ISA

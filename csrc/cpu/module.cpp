@@ -2,16 +2,15 @@
 #include <pybind11/stl.h>
 #include <sys/mman.h>
 
-#include <array>
+#include <future>
 #include <optional>
 #include <string>
 #include <vector>
 
-#include "../binding.h"
-#include "../dropconnect_binding.h"
+#include "../binding/dropconnect.h"
+#include "../binding/noise.h"
+#include "../binding/softmax_moments.h"
 #include "kernels.h"
-
-namespace py = pybind11;
 
 namespace dx {
 
@@ -65,53 +64,68 @@ void advise_huge_pages([[maybe_unused]] void* start, [[maybe_unused]] int64_t by
 #endif
 }
 
+// Up to this many elements no kernel uses a second thread.
+constexpr int64_t kElementsForOneThread = 1 << 13;
 // Shorter kernels keep the GIL: taking it back can mean waiting out another thread's whole time slice.
 constexpr int64_t kElementsWorthTheGil = 1 << 15;
+constexpr int64_t kElementsWorthNewThreads = 1 << 22;
 
-void noise(py::handle packed, int threads) {
-  const NoiseCall call = unpack_noise_call(packed);
+// A fork copies OpenMP's record of the calling thread's team but not the team, so using it would wait for ever.
+bool forked = false;
+
+// Calls `body(kernels, threads)` for a job of about this many elements on the device of `first`.
+template <class Body>
+void run(const Tensor& first, int64_t elements, const Body& body) {
+  first.require_device(dlpack::kCpu);
   const CpuKernels& kernels = *active->second;
-  const int64_t elements = call.geometry.samples * call.geometry.size;
+  const bool alone = elements <= kElementsForOneThread || (forked && elements < kElementsWorthNewThreads);
+  const int threads = alone ? 1 : int(integer(call(Torch::loaded->get_num_threads, nullptr)));
   std::optional<py::gil_scoped_release> released;
   if (elements >= kElementsWorthTheGil) released.emplace();
-  if (call.out != call.x) {
-    with_dtype<uint16_t, uint16_t>(call.dtype,
-                                   [&](auto element) { advise_huge_pages(call.out, elements * sizeof element); });
-  }
-  kernels.noise(call, threads);
+  // A new thread starts a team of its own.
+  if (forked && threads > 1) return std::async(std::launch::async, [&] { body(kernels, threads); }).get();
+  body(kernels, threads);
 }
 
-template <auto Kernel, class ResultsTuple>
-void dropconnect(const ConnectionsTuple& packed, const ResultsTuple& results, int threads) {
-  const Connections call = unpack(packed);
-  const auto kernel = active->second->*Kernel;
-  std::optional<py::gil_scoped_release> released;
-  if (call.rows * call.out * call.in >= kElementsWorthTheGil) released.emplace();
-  kernel(call, unpack(results), threads);
+void noise(py::handle x, py::handle out_object, py::handle key, py::handle terms, py::handle geometry,
+           py::handle fusion) {
+  const Tensor out(out_object, "the output");
+  NoiseCall call;
+  read_noise_call(out, x, key, terms, geometry, fusion, call);
+  run(out, out.count(), [&](const CpuKernels& kernels, int threads) {
+    if (call.out != call.x.data) advise_huge_pages(call.out, out.count() * out.element_size());
+    kernels.noise(call, threads);
+  });
 }
 
-// The addresses are those of the logits and of a SoftmaxSums.
-void softmax_moments(std::array<uintptr_t, 6> at, std::array<int64_t, 4> shape, std::array<int64_t, 4> strides,
-                     bool first, int threads) {
-  const auto floats = [&](int i) { return static_cast<float*>(data(at[i])); };
-  const auto doubles = [&](int i) { return static_cast<double*>(data(at[i])); };
-  const SoftmaxCall call = {floats(0), shape[0], shape[1], shape[2], shape[3],
-                            {strides[0], strides[1], strides[2], strides[3]},
-                            first, floats(1), doubles(2), doubles(3), doubles(4), static_cast<int32_t*>(data(at[5]))};
-  const CpuKernels& kernels = *active->second;
-  std::optional<py::gil_scoped_release> released;
-  if (shape[0] * shape[1] * shape[2] * shape[3] >= kElementsWorthTheGil) released.emplace();
-  kernels.softmax_moments(call, threads);
+void dropconnect(const Tensor& x, const Connections& call, Partials out) {
+  run(x, call.rows * call.out * call.in,
+      [&](const CpuKernels& kernels, int threads) { kernels.dropconnect(call, out, threads); });
+}
+
+void dropconnect_backward(const Tensor& grad_out, const Connections& call, const ConnectionGradients& gradients) {
+  run(grad_out, call.rows * call.out * call.in,
+      [&](const CpuKernels& kernels, int threads) { kernels.dropconnect_backward(call, gradients, threads); });
+}
+
+void softmax_moments(py::handle logits_object, py::handle origin, py::handle sums, py::handle squares,
+                     py::handle entropy, py::handle votes, bool first) {
+  const Tensor logits(logits_object, "logits");
+  const SoftmaxCall call = read_softmax_call(logits, origin, sums, squares, entropy, votes, first);
+  run(logits, logits.count(), [&](const CpuKernels& kernels, int threads) { kernels.softmax_moments(call, threads); });
 }
 
 }  // namespace
 }  // namespace dx
 
 PYBIND11_MODULE(_cpu, m) {
+  dx::Torch::load();
   m.def("noise", dx::noise);
-  m.def("dropconnect", dx::dropconnect<&dx::CpuKernels::dropconnect, dx::PartialsTuple>);
-  m.def("dropconnect_backward", dx::dropconnect<&dx::CpuKernels::dropconnect_backward, dx::GradientsTuple>);
+  m.attr("general_noise") = m.attr("noise");
+  dx::define_dropconnect(m, dx::dropconnect, dx::dropconnect_backward);
   m.def("softmax_moments", dx::softmax_moments);
+
+  m.def("note_fork", [] { dx::forked = true; });
   m.def("instruction_set", [] { return dx::active->first; });
   m.def("select_instruction_set", dx::select_instruction_set);
   m.def("supported_instruction_sets", [] {

@@ -6,6 +6,7 @@
 
 #include "mask.h"
 #include "parallel.h"
+#include "reader.h"
 
 namespace dx::DX_ISA {
 
@@ -37,9 +38,19 @@ DX_INLINE void map_elements(T* out, int64_t count, const float* z, int64_t perio
   }
 }
 
-// Applies z to a tile, elements [first, first + count) of one sample.
+// Consecutive elements of each tensor of a call. In a fused call, an input that it lacks is all zeros.
 template <class T>
-using ApplyTile = void (*)(const NoiseCall& call, const T* x, T* out, int64_t first, int64_t count, const float* z);
+struct Piece {
+  const T *x, *bias, *other;
+  T* out;
+  int64_t count;
+};
+
+template <class T>
+using ApplyPiece = void (*)(const NoiseCall& call, const Piece<T>& piece, const float* z);
+
+template <class T>
+constexpr T kZeros[kTile] = {};
 
 template <class T>
 DX_INLINE void apply_periodic(const NoiseCall& call, const T* x, T* out, int64_t count, const float* z,
@@ -51,34 +62,31 @@ DX_INLINE void apply_periodic(const NoiseCall& call, const T* x, T* out, int64_t
 }
 
 template <class T>
-void apply_affine(const NoiseCall& call, const T* x, T* out, int64_t first, int64_t count, const float* z) {
-  apply_periodic(call, x + first, out + first, count, z, 0);
+void apply_affine(const NoiseCall& call, const Piece<T>& piece, const float* z) {
+  apply_periodic(call, piece.x, piece.out, piece.count, z, 0);
+}
+
+template <class T, Activation A, bool Backward>
+DX_INTERLEAVED void apply_fused(const NoiseCall& call, const Piece<T>& piece, const float* z) {
+  using M = MathFor<T>;
+  const auto affine = call.affine.to<typename M::Scalar>();
+  const T *x = piece.x, *bias = piece.bias, *other = piece.other;
+  map_elements(piece.out, piece.count, z, 0, [=](auto read, auto z) __attribute__((always_inline)) {
+    return fuse<M, A, Backward>(read(x) + read(bias), affine.gain_at(z), read(other));
+  });
 }
 
 // The bias of elements [first, first + count), copied to `scratch` if they span rows.
 template <class T>
 DX_INLINE const T* bias_of_tile(const Fusion& fusion, int64_t first, int64_t count, T* scratch) {
   const T* bias = static_cast<const T*>(fusion.bias);
+  if (!bias) return kZeros<T>;
   const int64_t column = first % fusion.width, to_row_end = fusion.width - column;
   if (count <= to_row_end) return bias + column;
   __builtin_memcpy(scratch, bias + column, to_row_end * sizeof(T));
   __builtin_memcpy(scratch + to_row_end, bias, lesser(column, count - to_row_end) * sizeof(T));
   repeat_start(scratch, fusion.width, count);
   return scratch;
-}
-
-template <class T, Activation A, bool Backward>
-DX_INTERLEAVED void apply_fused(const NoiseCall& call, const T* x, T* out, int64_t first, int64_t count,
-                                const float* z) {
-  using M = MathFor<T>;
-  static constexpr T zeros[kTile] = {};
-  alignas(64) T scratch[kTile];
-  const T* bias = call.fusion.bias ? bias_of_tile(call.fusion, first, count, scratch) : zeros;
-  const T* other = call.fusion.other ? static_cast<const T*>(call.fusion.other) + first : zeros;
-  const auto affine = call.affine.to<typename M::Scalar>();
-  map_elements(out + first, count, z, 0, [=](auto read, auto z) __attribute__((always_inline)) {
-    return fuse<M, A, Backward>(read(x + first) + read(bias), affine.gain_at(z), read(other));
-  });
 }
 
 // A span is the elements that share one row of the mask. Where it can, a run of values serves all of its span.
@@ -107,7 +115,7 @@ void broadcast_range(const NoiseCall& call, Key key, const T* x, T* out, int64_t
         count = lesser(lesser(all_columns - first, inner - first % inner), BroadcastMask::kMostValues);
         const float* values = mask.values(row + first % inner, count);
         for (int64_t at = first; at < stop; at += inner) {
-          apply_affine(call, x, out, at, lesser(count, stop - at), values);
+          apply_affine<T>(call, {x + at, nullptr, nullptr, out + at, lesser(count, stop - at)}, values);
         }
       }
     });
@@ -115,24 +123,60 @@ void broadcast_range(const NoiseCall& call, Key key, const T* x, T* out, int64_t
     for (int64_t first = begin; first < end; first += kTile) {
       const int64_t count = lesser(kTile, end - first);
       mask.next(z, count);
-      apply_affine(call, x, out, first, count, z);
+      apply_affine<T>(call, {x + first, nullptr, nullptr, out + first, count}, z);
     }
   }
 }
 
+// For inputs that are laid out and typed as the output is.
 template <class T>
-void noise_range(const NoiseCall& call, ApplyTile<T> apply, int64_t sample, int64_t begin, int64_t end) {
-  const T* x = static_cast<const T*>(call.x) + sample * call.x_stride;
+void dense_range(const NoiseCall& call, ApplyPiece<T> apply, int64_t sample, int64_t begin, int64_t end) {
+  const T* x = static_cast<const T*>(call.x.data) + sample * call.x.sample_stride;
   T* out = static_cast<T*>(call.out) + sample * call.geometry.size;
   const Key key = call.keys.of_sample(sample);
   if (call.geometry.repeat > 1) return broadcast_range(call, key, x, out, begin, end);
-  const T* other = call.fusion.other ? static_cast<const T*>(call.fusion.other) : x;
+  const T* other = static_cast<const T*>(call.fusion.other.data);
   alignas(64) float z[kTile];
+  alignas(64) T scratch[kTile];
   for (int64_t first = begin; first < end; first += kTile) {
     const int64_t count = lesser(kTile, end - first);
     const auto bytes = [first](const T* stream) { return reinterpret_cast<const char*>(stream + first); };
-    fill(call, key, first, count, z, {{bytes(x), bytes(out), bytes(other)}, sizeof(T)});
-    apply(call, x, out, first, count, z);
+    fill(call, key, first, count, z, {{bytes(x), bytes(out), bytes(other ? other : x)}, sizeof(T)});
+    const T* bias = bias_of_tile(call.fusion, first, count, scratch);
+    apply(call, {x + first, bias, other ? other + first : kZeros<T>, out + first, count}, z);
+  }
+}
+
+// For inputs of any strides. With mixed dtypes T is float, and each piece is converted while it is in the cache.
+template <class T>
+void strided_range(const NoiseCall& call, ApplyPiece<T> apply, int64_t sample, int64_t begin, int64_t end) {
+  const Fusion& fusion = call.fusion;
+  const Key key = call.keys.of_sample(sample);
+  Reader<T> x(call.x, sample, begin), other(fusion.other, sample, begin);
+  BroadcastMask mask(call, key, begin, end);
+  alignas(64) float z[kTile + 4 * kLanes];
+  alignas(64) T bias_scratch[kTile], results[kTile];
+  for (int64_t first = begin; first < end; first += kTile) {
+    const int64_t count = lesser(kTile, end - first), at = sample * call.geometry.size + first;
+    if (call.geometry.repeat > 1) mask.next(z, count);
+    else fill(call, key, first, count, z, {});
+    const T* bias = kZeros<T>;
+    if (fusion.bias) {
+      with_stored_type<T>(call.x.dtype, [&](auto stored) {
+        alignas(64) decltype(stored) scratch[kTile];
+        convert(bias_of_tile(fusion, first, count, scratch), bias_scratch, count);
+        bias = bias_scratch;
+      });
+    }
+    T* out = call.dtype == kDtypeOf<T> ? static_cast<T*>(call.out) + at : results;
+    for (int64_t done = 0, length; done < count; done += length) {
+      length = other.piece_length(x.piece_length(count - done));
+      const T* others = fusion.other.data ? other.next(length) : kZeros<T>;
+      apply(call, {x.next(length), bias + done, others, out + done, length}, z + done);
+    }
+    if (out != results) continue;
+    with_stored_type<T>(call.dtype,
+                        [&](auto stored) { convert(results, static_cast<decltype(stored)*>(call.out) + at, count); });
   }
 }
 
@@ -150,9 +194,11 @@ inline void noise(const NoiseCall& call, int threads) {
   // Chunks are near equal in length, so equal counts of (chunk, sample) pairs balance the threads.
   const int64_t tiles = ceil_div(size, kTile);
   const int64_t chunks = lesser(tiles, samples > 1 ? ceil_div(size, kFanOutChunk) : workers);
-  with_dtype<Half, BFloat16>(call.dtype, [&](auto element) {
+  const bool mixed = call.x.dtype != call.dtype || (call.fusion.other.data && call.fusion.other.dtype != call.dtype);
+  with_dtype<Half, BFloat16>(mixed ? Dtype::float32 : call.dtype, [&](auto element) {
     using T = decltype(element);
-    ApplyTile<T> apply = apply_affine<T>;
+    const auto range = call.is_dense() ? dense_range<T> : strided_range<T>;
+    ApplyPiece<T> apply = apply_affine<T>;
     if (call.fusion.any()) {
       with_fusion(call.fusion, [&](auto activation, auto backward) {
         apply = apply_fused<T, activation.value, backward.value>;
@@ -163,7 +209,7 @@ inline void noise(const NoiseCall& call, int threads) {
     };
     parallel_for(chunks * samples, workers, threads, [&](int64_t first, int64_t end) {
       for (int64_t item = first; item < end; ++item) {
-        noise_range(call, apply, item % samples, start(item / samples), start(item / samples + 1));
+        range(call, apply, item % samples, start(item / samples), start(item / samples + 1));
       }
     });
   });

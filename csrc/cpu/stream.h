@@ -12,8 +12,8 @@ namespace dx::DX_ISA {
 constexpr int kGroupBlocks = 2 * VectorWord::kBlocks;
 constexpr int kNoiseBlocks = 4 * VectorWord::kBlocks;
 
-// The 4 * Blocks words from block `first` on. `first` is a multiple of Blocks, so the blocks share the high
-// half of their number.
+// The 4 * Blocks words from block `first` on. All take the high half of their number from `first`, so those past a
+// multiple of 2^32 are wrong. None is if `first` is a multiple of Blocks.
 template <int Blocks = kGroupBlocks>
 DX_INLINE void philox_group(Key key, uint64_t first, uint32_t* words) {
   constexpr int kInFlight = Blocks / VectorWord::kBlocks;
@@ -31,7 +31,7 @@ DX_INLINE void philox_group(Key key, uint64_t first, uint32_t* words) {
   for (int n = 0; n < kInFlight; ++n) VectorWord::store(words + 4 * VectorWord::kBlocks * n, c[n]);
 }
 
-// Noise is made a group at a time, so runs start at multiples of this and buffers are rounded up to it.
+// Noise is made a group at a time, so buffers are rounded up to a multiple of this.
 constexpr int kNoiseAlignment = 8 * kNoiseBlocks;
 
 // Turns the words of `count` elements into noise values.
@@ -62,7 +62,8 @@ DX_INLINE void words_to_noise(const uint32_t* words, uint32_t threshold, int64_t
   }
 }
 
-// Writes noise values [first, first + count) to z. `each_group(done, size)` runs between groups, for prefetching.
+// Writes noise values [first, first + count) to z, where `first` starts a block and the blocks do not pass a multiple
+// of 2^32. `each_group(done, size)` runs between groups, for prefetching.
 // Philox and what follows it are separate loops, each short enough for the processor to overlap its turns.
 template <Distribution D, class EachGroup>
 DX_INLINE void fill_noise(Key key, uint32_t threshold, int64_t first, int64_t count, float* z, EachGroup each_group) {

@@ -11,7 +11,15 @@ struct Queue {
   uintptr_t stream;
 };
 
+struct FoldInCall {
+  const uint64_t *keys, *each_n;  // without `each_n`, all keys take `n`
+  uint64_t n;
+  uint64_t* out;
+  int64_t count;
+};
+
 void noise(const NoiseCall& call, Queue queue);
+void fold_in(const FoldInCall& call, Queue queue);
 void dropconnect(const Connections& call, Partials out, Queue queue);
 void dropconnect_backward(const Connections& call, const ConnectionGradients& gradients, Queue queue);
 

@@ -1,19 +1,57 @@
 // dropout_ext._cuda. A launch only queues work, so the GIL is kept.
-#include "../binding.h"
-#include "../dropconnect_binding.h"
+#include "../binding/dropconnect.h"
+#include "../binding/noise.h"
 #include "kernels.h"
 
+namespace dx {
+namespace {
+
+// PyTorch's current stream on the tensor's device.
+cuda::Queue queue_for(const Tensor& first) {
+  void* stream = nullptr;
+#ifdef DX_HOST_LAUNCH
+  first.require_device(dlpack::kCpu);
+#else
+  first.require_device(dlpack::kCuda);
+  if (Torch::loaded->table->current_stream(dlpack::kCuda, first.device_index(), &stream)) throw py::error_already_set();
+#endif
+  return {first.device_index(), uintptr_t(stream)};
+}
+
+void noise(py::handle x, py::handle out_object, py::handle key, py::handle terms, py::handle geometry,
+           py::handle fusion) {
+  const Tensor out(out_object, "the output");
+  NoiseCall call;
+  read_noise_call(out, x, key, terms, geometry, fusion, call);
+  if (!call.is_dense() || call.window.given) out.fail("needs inputs of its own layout and dtype, and a whole mask");
+  cuda::noise(call, queue_for(out));
+}
+
+// `n` is one integer for all keys, or a tensor with one for each.
+void fold_in(py::handle keys_object, py::handle n, py::handle out) {
+  const Tensor keys(keys_object, "the key");
+  const int64_t count = keys.required().count() / 2;
+  const auto words = [&](const Tensor& tensor, int64_t each) {
+    return static_cast<uint64_t*>(tensor.required().contiguous(keys, kInt64, each * count));
+  };
+  const bool by_value = PyLong_Check(n.ptr());
+  cuda::fold_in({words(keys, 2), by_value ? nullptr : words({n, "n"}, 1), by_value ? uint64_t(integer(n)) : 0,
+                 words({out, "the output"}, 2), count},
+                queue_for(keys));
+}
+
+}  // namespace
+}  // namespace dx
+
 PYBIND11_MODULE(_cuda, m) {
-  m.def("noise", [](pybind11::handle call, std::pair<int, uintptr_t> queue) {
-    dx::cuda::noise(dx::unpack_noise_call(call), {queue.first, queue.second});
-  });
-  m.def("dropconnect",
-        [](const dx::ConnectionsTuple& call, const dx::PartialsTuple& out, std::pair<int, uintptr_t> queue) {
-          dx::cuda::dropconnect(dx::unpack(call), dx::unpack(out), {queue.first, queue.second});
-        });
-  m.def("dropconnect_backward",
-        [](const dx::ConnectionsTuple& call, const dx::GradientsTuple& gradients, std::pair<int, uintptr_t> queue) {
-          dx::cuda::dropconnect_backward(dx::unpack(call), dx::unpack(gradients), {queue.first, queue.second});
-        });
-  m.def("check_device", dx::cuda::check_device);
+  using namespace dx;
+  Torch::load();
+  m.def("noise", noise);
+  m.def("fold_in", fold_in);
+  define_dropconnect(
+      m, [](const Tensor& x, const Connections& call, Partials out) { cuda::dropconnect(call, out, queue_for(x)); },
+      [](const Tensor& grad_out, const Connections& call, const ConnectionGradients& gradients) {
+        cuda::dropconnect_backward(call, gradients, queue_for(grad_out));
+      });
+  m.def("check_device", cuda::check_device);
 }

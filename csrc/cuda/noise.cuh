@@ -51,8 +51,8 @@ struct FusedStep {
 
   static FusedStep of(const NoiseCall& call) {
     const Fusion& fusion = call.fusion;
-    return {static_cast<const T*>(fusion.bias), static_cast<const T*>(fusion.other), Divisor::of(fusion.width),
-            Wide<T>(call.affine.gain_z)};
+    return {static_cast<const T*>(fusion.bias), static_cast<const T*>(fusion.other.data),
+            Divisor::of(fusion.width), Wide<T>(call.affine.gain_z)};
   }
 
   template <int V>
@@ -161,8 +161,8 @@ template <class T, Distribution D, MaskShape Shape, class Step>
 void launch_noise(const NoiseCall& call, bool packable, Queue queue) {
   using Kernel = NoiseKernel<T, D, Shape, Step>;
   const auto& [samples, size, repeat, inner] = call.geometry;
-  const Kernel kernel{static_cast<const T*>(call.x), static_cast<T*>(call.out), call.x_stride, size, packable,
-                      call.keys, call.threshold, Divisor::of(samples), Divisor::of(repeat * inner),
+  const Kernel kernel{static_cast<const T*>(call.x.data), static_cast<T*>(call.out), call.x.sample_stride, size,
+                      packable, call.keys, call.threshold, Divisor::of(samples), Divisor::of(repeat * inner),
                       Divisor::of(inner), Step::of(call)};
   launch(kernel, ceil_div(size, Kernel::kTile) * samples, queue);
 }
@@ -172,7 +172,7 @@ void noise_of(const NoiseCall& call, Queue queue) {
   constexpr int kWidth = kPackWidth<T>;
   if (const Fusion& fusion = call.fusion; fusion.any()) {
     const bool packable = fusion.width % kWidth == 0 || !fusion.bias;
-    const bool aligned = (uintptr_t(fusion.bias) | uintptr_t(fusion.other)) % 16 == 0;
+    const bool aligned = (uintptr_t(fusion.bias) | uintptr_t(fusion.other.data)) % 16 == 0;
     return with_fusion(fusion, [&](auto activation, auto backward) {
       using Step = FusedStep<T, decltype(activation)::value, decltype(backward)::value>;
       launch_noise<T, Distribution::bernoulli, MaskShape::full, Step>(call, packable && aligned, queue);

@@ -8,7 +8,7 @@ import torch
 from tqdm import tqdm
 
 from .. import backends
-from .._info import environment
+from .._cli.info import environment
 from . import _suites
 from ._case import DTYPES, INTERFACES, LAYOUTS, PASSES, Case, measure
 from ._operations import operations

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from .._info import environment
+from .._cli.info import environment
 from ._timing import Timing
 
 FORMAT = 1

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 
 import torch
 
+from .._core.torch_private import spin_gpu
+
 Call = Callable[[], object]
 
 _ROUNDS = 7
@@ -41,7 +43,7 @@ def _on_device(call: Call, count: int, wall: float, device: torch.device) -> flo
     """The GPU spins while the host queues the calls, so it then runs them back to back."""
     start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
     with torch.cuda.device(device):
-        torch.cuda._sleep(int(1.5 * count * wall * _GPU_CYCLES_A_SECOND))
+        spin_gpu(int(1.5 * count * wall * _GPU_CYCLES_A_SECOND))
         start.record()
         for _ in range(count):
             call()

@@ -1,23 +1,12 @@
 from math import prod
 
-import torch
 import torch.nn.functional as F
 from torch import Generator, Tensor
 
-from .._dropconnect._autograd import PlainDropConnect, traced_dropconnect
-from .._dropconnect._ops import check_operands
-from .._keys import check_source, plain_key
-from .._noise import check_p
-from .._plain import is_plain, is_plain_tensor, is_transformed
-from .._route import traced_key
+from .._core.checks import autocast, check_p
+from .._core.keys import checked_source
+from .._ops.dropconnect import DROPCONNECT, check_operands
 from ._overridable import overridable
-from ._standard import dropout
-
-
-def _autocast(part: Tensor, dtype: torch.dtype) -> Tensor:
-    """As autocast treats the arguments of ``F.linear``. Anything else is left for the checks."""
-    eligible = isinstance(part, Tensor) and part.is_floating_point() and part.dtype != torch.float64
-    return part.to(dtype) if eligible else part
 
 
 @overridable
@@ -40,18 +29,8 @@ def dropconnect_linear(
     check_p(p)
     if not training or p == 0:
         return F.linear(x, weight, bias)
-    if not x.is_meta and torch.is_autocast_enabled(x.device.type):
-        dtype = torch.get_autocast_dtype(x.device.type)
-        x, weight = _autocast(x, dtype), _autocast(weight, dtype)
-        bias = None if bias is None else _autocast(bias, dtype)
+    x, weight, bias = autocast(x), autocast(weight), bias if bias is None else autocast(bias)
     check_operands(x, weight, bias)
-    check_source(key, generator)
-
     rows = x if x.dim() == 2 else x.reshape(prod(x.shape[:-1]), x.shape[-1])
-    if is_plain(rows) and all(part is None or is_plain_tensor(part) for part in (weight, bias, key)):
-        out = PlainDropConnect.apply(rows, weight, bias, (plain_key(x, key, generator), float(p), per_example))
-    elif not per_example and is_transformed():  # each part has a batched kernel
-        out = F.linear(rows, dropout(weight, p, key=key, generator=generator), bias)
-    else:
-        out = traced_dropconnect(rows, weight, bias, traced_key(x, key, generator), p, per_example)
+    out = DROPCONNECT(rows, weight, bias, checked_source(key, generator), float(p), bool(per_example))
     return out if x.dim() == 2 else out.view(*x.shape[:-1], weight.shape[0])

@@ -4,10 +4,9 @@ from collections.abc import Sequence
 
 from torch import Generator, Tensor
 
-from .._layout import checked_dims
-from .._noise import check_count, check_strength
-from .._plain import check_supported
-from .._route import apply_noise
+from .._core.checks import check_count, check_strength, check_supported
+from .._core.layout import checked_dims
+from .._ops.noise_call import add_noise
 from ._overridable import overridable
 
 MC_KINDS = ("bernoulli", "alpha", "gaussian", "uniform", "gaussian_noise")
@@ -27,7 +26,7 @@ def _noise(
     if not training or p == 0:
         return input
     shared = () if shared_dims == () else checked_dims(shared_dims, input.dim())
-    return apply_noise(input, kind, p, shared, inplace, key, generator)
+    return add_noise(input, kind, p, shared, inplace, key, generator)
 
 
 @overridable
@@ -112,4 +111,4 @@ def mc_dropout(
     check_supported(x)
     shared = tuple(dim + 1 for dim in checked_dims(shared_dims, x.dim()))
     copies = x.expand(samples, *x.shape)
-    return copies.clone() if p == 0 else apply_noise(copies, kind, p, shared, False, key, generator, None, True)
+    return copies.clone() if p == 0 else add_noise(copies, kind, p, shared, False, key, generator, None, True)

@@ -2,8 +2,8 @@ import torch
 import torch.nn.functional as F
 from torch import Generator, Tensor
 
+from .._core.checks import check_strength
 from .._moments import deviation, dropout_variance, linear_variance, widened
-from .._noise import check_strength
 from ._extra import gaussian_noise
 from ._overridable import overridable
 

@@ -1,20 +1,21 @@
 import torch
 from torch import Generator, Tensor
 
-from .._activations import activate, check_activation
-from .._noise import check_p
-from .._route import apply_fused, belongs_to_torch
+from .._core.checks import check_beside, check_p, sum_dtype
+from .._ops.fused import activate, check_activation, fuse
+from .._ops.noise_call import belongs_to_torch
 from ._overridable import overridable
 from ._standard import dropout
 
 
-def _check_part(name: str, part: Tensor, x: Tensor, shape: torch.Size) -> None:
-    if not isinstance(part, Tensor):
-        raise TypeError(f"{name} has to be a Tensor, but got {type(part).__name__}")
-    if part.shape != shape or (name == "bias" and x.dim() == 0):
-        raise ValueError(f"{name} has shape {tuple(part.shape)} but x has {tuple(x.shape)}")
-    if part.device != x.device:
-        raise ValueError(f"{name} is on {part.device} but x is on {x.device}")
+def _in_one_dtype(x: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
+    """Under autocast the bias follows ``x``, as it would have inside the linear layer that made ``x``."""
+    if x.is_floating_point() and bias.is_floating_point():
+        follows = bias.dtype != torch.float64 and not x.is_meta and torch.is_autocast_enabled(x.device.type)
+        if not follows:
+            x = x.to(torch.float64 if torch.float64 in (x.dtype, bias.dtype) else sum_dtype(x.dtype))
+        bias = bias.to(x.dtype)
+    return x, bias
 
 
 @overridable
@@ -36,20 +37,15 @@ def fused_dropout(
     """
     check_p(p)
     check_activation(activation)
-    dtype, fusable = x.dtype, training and p != 0 and not belongs_to_torch(x)
+    fusable = training and p != 0 and not belongs_to_torch(x)
     for name, part in (("bias", bias), ("residual", residual)):
         if part is not None and not x.is_nested:
-            _check_part(name, part, x, x.shape[-1:] if name == "bias" else x.shape)
-            dtype = torch.promote_types(dtype, part.dtype)
+            check_beside(name, part, x, x.shape if name == "residual" else x.shape[-1:] or (1,))
             fusable = fusable and not belongs_to_torch(part)
+    if bias is not None and bias.dtype != x.dtype:
+        x, bias = _in_one_dtype(x, bias)
 
-    if not fusable or x.numel() == 0 or (bias is None and residual is None and activation is None):
+    if not fusable or x.dim() == 0 or x.numel() == 0 or (bias is None and residual is None and activation is None):
         out = dropout(activate(x, bias, activation), p, training, key=key, generator=generator)
         return out if residual is None else residual + out
-    if x.dtype != dtype:
-        x = x.to(dtype)
-    if bias is not None and bias.dtype != dtype:
-        bias = bias.to(dtype)
-    if residual is not None and residual.dtype != dtype:
-        residual = residual.to(dtype)
-    return apply_fused(x, bias, residual, p, activation, key, generator)
+    return fuse(x, bias, residual, p, activation, key, generator)

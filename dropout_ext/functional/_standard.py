@@ -8,9 +8,9 @@ from collections.abc import Sequence
 import torch.nn.functional as F
 from torch import Generator, Tensor
 
-from .._layout import checked_dims
-from .._noise import check_p
-from .._route import Stock, apply_noise
+from .._core.checks import check_p
+from .._core.layout import checked_dims
+from .._ops.noise_call import Stock, add_noise
 from ._overridable import overridable
 
 MODES = ("upscale_in_train", "downscale_in_infer")
@@ -48,7 +48,7 @@ def dropout(
         return input
     shared = () if shared_dims == () else checked_dims(shared_dims, input.dim())
     stock = F.dropout if inverted and not shared else None
-    return apply_noise(input, "bernoulli" if inverted else "unscaled", p, shared, inplace, key, generator, stock)
+    return add_noise(input, "bernoulli" if inverted else "unscaled", p, shared, inplace, key, generator, stock)
 
 
 def _channel_noise(
@@ -65,7 +65,7 @@ def _channel_noise(
     rank = input.dim()
     if rank < mask_rank and p < 1 and input.numel():
         raise RuntimeError(f"channel dropout needs at least {mask_rank} dimensions, but got shape {tuple(input.shape)}")
-    return apply_noise(input, kind, p, tuple(range(mask_rank, rank)), inplace, key, generator, stock)
+    return add_noise(input, kind, p, tuple(range(mask_rank, rank)), inplace, key, generator, stock)
 
 
 @overridable
@@ -141,7 +141,7 @@ def alpha_dropout(
     check_p(p)
     if not training or p == 0:
         return input
-    return apply_noise(input, "alpha", p, (), inplace, key, generator, F.alpha_dropout)
+    return add_noise(input, "alpha", p, (), inplace, key, generator, F.alpha_dropout)
 
 
 @overridable

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._activations import activate
+from .._ops.fused import activate
 from ._keyed import noise, recurrent_layer
 from ._tape import Diverged, Slot, Step, alias, aten, fan_out, results_of
 
@@ -99,7 +99,7 @@ def _recurrent(step: Step, count: int) -> Any:
 
 
 def _fused(step: Step, count: int) -> Any:
-    x, bias, other, key, p, order, activation, _ = step.args
+    x, bias, other, key, p, order, activation = step.args
     if bias is not None and bias.sampled:
         return None
     active = activate(x.tensor, bias and bias.tensor, activation)

@@ -15,13 +15,12 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode_temporarily
 from torch.utils._pytree import tree_map_only
 
-from .. import _stream
 from .. import functional as DF
-from .._keys import check_key, signed
-from .._layout import order_of
-from .._noise import check_p
+from .._core import stream as _stream
+from .._core.checks import check_p, why_unsupported
+from .._core.keys import check_key, signed
+from .._core.layout import order_of
 from .._patch import OPERATORS
-from .._plain import why_unsupported
 from . import _keyed
 from ._operators import Operator, operator_of
 from ._state import SavedState

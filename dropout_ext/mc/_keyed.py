@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 from torch._ops import OpOverload
 
-from .._launch import launch
-from .._layout import Dims, Walk, layout_of
-from .._noise import noise_of
+from .._core.layout import Dims, Walk, layout_of
+from .._core.noise_kinds import noise_of
+from .._ops.noise import write_noise as launch
 from ._operators import tensors_in
 
 Drop = Callable[[Tensor], Tensor]
@@ -31,7 +31,7 @@ def noise(x: Tensor, key: Tensor, kind: str, p: float, order: Dims, shared: Dims
             x = x.expand(len(key), *x.shape)
     if not x.numel():
         return x.clone()
-    layout = layout_of(x.shape, walk)
+    layout = layout_of(x.shape, *walk)
     return launch(x, words, noise_of(kind, p), layout, x if spare and x.stride() == layout.strides else None)
 
 

@@ -5,7 +5,7 @@ from math import prod
 import torch
 from torch import Tensor
 
-from ..backends import SoftmaxSums, add_deviations, softmax_moments_for
+from .._ops.softmax_moments import SOFTMAX_MOMENTS, SoftmaxSums, add_deviations
 from ._prediction import Prediction
 from ._ranks import Ranks
 
@@ -70,7 +70,7 @@ class Moments:
         if self._task == "regression":
             add_deviations(values, *self._totals[:3], first)
         elif values.numel():
-            softmax_moments_for(values)(values, self._totals, first)
+            SOFTMAX_MOMENTS(values, *self._totals, first)
         self._count += count
 
     def result(self, samples: int, ranks: Ranks) -> Prediction:

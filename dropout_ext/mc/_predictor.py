@@ -9,8 +9,9 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only, tree_unflatten
 
-from .._keys import draw_key_tensor, fold_in, make_key
-from .._noise import check_count
+from .._core.checks import check_count
+from .._core.keys import draw_key_tensor, make_key
+from .._ops.fold_in import fold_in
 from ._explanation import Explanation, batching_of, sites_of
 from ._moments import TASKS, Moments, class_dim_of
 from ._outputs import Selector, one_tensor, selected

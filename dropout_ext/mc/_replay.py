@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._stream import sample_keys
+from .._core.stream import sample_keys
 from ._batching import RULES, call, one_by_one, vmapped
 from ._keyed import noise
 from ._tape import Diverged, Slot, Step, Tape, aten, results_of

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from .. import functional as DF
-from .._activations import check_activation
-from .._noise import check_p, check_strength
+from .._core.checks import check_p, check_strength
+from .._ops.fused import check_activation
 from ._base import LeafModule
 
 

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import functional as DF
-from .._noise import check_p, check_strength
+from .._core.checks import check_p, check_strength
 from ._base import LeafModule
 
 Device = torch.device | str | int | None

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from torch import nn
 
 from .. import functional as DF
-from .._noise import check_p
+from .._core.checks import check_p
 from ._base import LeafModule
 
 Layer = TypeVar("Layer", bound=nn.Module)

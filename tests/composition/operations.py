@@ -1,30 +1,42 @@
-"""Every elementwise operation, as a function of an (N, C, H, W) tensor that passes options on."""
+"""Every operation, as a function of an (N, C, H, W) tensor that passes options on.
+
+An operation that is added here is tested in every context of this folder.
+"""
 
 import pytest
 import torch
 
 import dropout_ext.functional as DF
 
+
+def dropconnect(x, p=0.5, **options):
+    return DF.dropconnect_linear(x, x[0, 0, :1].expand(x.shape[-1], -1) / 4, x[1, 0, 0], p, **options)
+
+
 # For positive x these are linear, so on ones the gradient of the sum is the output.
 LINEAR = {
-    "dropout": lambda x, **options: DF.dropout(x, 0.5, **options),
-    "in_place": lambda x, **options: DF.dropout(x * 1, 0.5, inplace=True, **options),
-    "scattered": lambda x, **options: DF.dropout(x, 0.5, shared_dims=(0, -2), **options),
-    "dropout1d": lambda x, **options: DF.dropout1d(x.flatten(2), 0.5, **options).view_as(x),
-    "dropout2d": lambda x, **options: DF.dropout2d(x, 0.5, **options),
-    "dropout3d": lambda x, **options: DF.dropout3d(x, 0.5, **options),
-    "gaussian": lambda x, **options: DF.gaussian_dropout(x, 0.5, **options),
-    "uniform": lambda x, **options: DF.uniform_dropout(x, **options),
-    "drop_path": lambda x, **options: DF.drop_path(x, 0.5, **options),
-    "mc": lambda x, **options: DF.mc_dropout(x, 0.5, 3, **options).sum(0),
-    "fused_relu": lambda x, **options: DF.fused_dropout(x, activation="relu", residual=x, **options),
+    "dropout": lambda x, p=0.5, **options: DF.dropout(x, p, **options),
+    "in_place": lambda x, p=0.5, **options: DF.dropout(x.clone(), p, inplace=True, **options),
+    "scattered": lambda x, p=0.5, **options: DF.dropout(x, p, shared_dims=(0, -2), **options),
+    "dropout1d": lambda x, p=0.5, **options: DF.dropout1d(x.flatten(2), p, **options).view_as(x),
+    "dropout2d": lambda x, p=0.5, **options: DF.dropout2d(x, p, **options),
+    "dropout3d": lambda x, p=0.5, **options: DF.dropout3d(x, p, **options),
+    "gaussian": lambda x, p=0.5, **options: DF.gaussian_dropout(x, p, **options),
+    "uniform": lambda x, p=0.25, **options: DF.uniform_dropout(x, p, **options),
+    "drop_path": lambda x, p=0.5, **options: DF.drop_path(x, p, **options),
+    "mc": lambda x, p=0.5, **options: DF.mc_dropout(x, p, 3, **options).sum(0),
+    "fused_relu": lambda x, p=0.5, **options: DF.fused_dropout(x, p, activation="relu", residual=x, **options),
 }
 ALL = LINEAR | {
-    "alpha": lambda x, **options: DF.alpha_dropout(x, 0.5, True, **options),
-    "feature_alpha": lambda x, **options: DF.feature_alpha_dropout(x, 0.5, True, **options),
-    "noise": lambda x, **options: DF.gaussian_noise(x, 0.5, **options),
-    "fused_gelu": lambda x, **options: DF.fused_dropout(x, bias=x[0, 0, 0], activation="gelu", **options),
+    "alpha": lambda x, p=0.5, **options: DF.alpha_dropout(x, p, True, **options),
+    "feature_alpha": lambda x, p=0.5, **options: DF.feature_alpha_dropout(x, p, True, **options),
+    "noise": lambda x, p=0.5, **options: DF.gaussian_noise(x, p, **options),
+    "fused_gelu": lambda x, p=0.5, **options: DF.fused_dropout(x, p, bias=x[0, 0, 0], activation="gelu", **options),
+    "dropconnect": dropconnect,
+    "masked_matmul": lambda x, p=0.5, **options: dropconnect(x, p, per_example=False, **options),
 }
+# Autocast lowers their precision.
+MATMULS = [ALL["dropconnect"], ALL["masked_matmul"]]
 each_linear = pytest.mark.parametrize("operation", LINEAR.values(), ids=LINEAR)
 each = pytest.mark.parametrize("operation", ALL.values(), ids=ALL)
 

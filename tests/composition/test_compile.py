@@ -89,7 +89,7 @@ def test_a_broadcast_mask_is_drawn_alone_so_that_its_product_can_fuse(launches, 
 
 
 def test_the_fused_backward_stays_one_kernel(launches, monkeypatch):
-    monkeypatch.delattr("dropout_ext._fused_autograd.activate_backward")
+    monkeypatch.delattr("dropout_ext._ops.fused._activate_backward")
     x = torch.ones(8, 8, device=DEVICE, requires_grad=True)
     torch.compile(dx.FusedDropout(0.5, "gelu"), fullgraph=True, backend="aot_eager")(x).sum().backward()
     assert len(launches) == 2

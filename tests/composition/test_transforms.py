@@ -10,7 +10,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 import dropout_ext as dx
 import dropout_ext.functional as DF
 
-from .operations import SHAPE, each, each_linear, value_and_gradient
+from .operations import MATMULS, SHAPE, each, each_linear, value_and_gradient
 
 KEY = dx.make_key(2)
 
@@ -108,8 +108,12 @@ def test_contexts_change_nothing(operation, context):
     x = torch.randn(SHAPE)
     with context():
         keyed, drawn = operation(x.clone(), key=KEY), operation(x)
-    assert torch.equal(keyed, operation(x, key=KEY))
-    assert (drawn.dtype, drawn.device) == (x.dtype, x.device)
+        is_autocast = torch.is_autocast_enabled("cpu")
+    if is_autocast and operation in MATMULS:
+        torch.testing.assert_close(keyed, operation(x.bfloat16(), key=KEY))
+    else:
+        assert torch.equal(keyed, operation(x, key=KEY))
+    assert (drawn.dtype, drawn.device) == (keyed.dtype, x.device)
 
 
 class Tagged(torch.Tensor):
@@ -144,8 +148,9 @@ def test_opcheck():
     for op, arguments in [
         (ops.noise, (x, KEY, "alpha", 0.3, (0, 1, 2), (), False)),
         (ops.noise, (x, KEY.repeat(4, 1), "gaussian", 0.3, (0, 2, 1), (2,), True)),
-        (ops.fused, (x, bias, other, KEY, 0.3, (1, 0, 2), "gelu", False)),
-        (ops.fused, (x, None, other, KEY, 0.3, (0, 1, 2), "silu", True)),
+        (ops.fused, (x, bias, other, KEY, 0.3, (1, 0, 2), "gelu")),
+        (ops.fused_backward, (other, x, None, KEY, 0.3, (0, 1, 2), "silu")),
+        (ops.noise, (x, KEY, "uniform", 0.3, (0, 1, 2), (), False, (9, 9, 9, 1, 2, 3))),
         (ops.fold_in, (KEY, torch.tensor(3))),
     ]:
         assert set(torch.library.opcheck(op.default, arguments).values()) == {"SUCCESS"}

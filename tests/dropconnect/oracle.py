@@ -6,13 +6,13 @@ import torch
 import torch.nn.functional as F
 
 import dropout_ext as dx
-from dropout_ext import _stream
+from dropout_ext._core import stream
 
 KEY = dx.make_key(2**63 + 12345, 2**64 - 7)
 
 
 def kept(key, p, *shape, first=0):
-    return (_stream.draws(key.cpu(), math.prod(shape), first) >= math.floor(p * 2**32)).view(shape)
+    return (stream.draws(key.cpu(), math.prod(shape), first) >= math.floor(p * 2**32)).view(shape)
 
 
 def expected(x, weight, bias, p, key=KEY, per_example=True):

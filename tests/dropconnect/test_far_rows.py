@@ -4,9 +4,7 @@ import pytest
 import torch
 
 import dropout_ext.functional as DF
-from dropout_ext import backends
 
-from ..native.sanitized import CudaOnHost
 from .oracle import KEY, kept
 
 ROWS, COLUMNS, OUTPUTS = 2**14 + 4, 1023, 2**11  # 128 blocks for each row and output
@@ -15,15 +13,14 @@ THREADS, ROWS_A_THREAD = 128, 4
 
 @pytest.mark.parametrize("backend", ["cuda"])
 def test_the_last_rows(device, monkeypatch):
-    backend = backends.backend_for(device)
-    if not isinstance(backend, CudaOnHost):
+    if device.type != "cpu":
         pytest.skip("for the host build")
     x, weight, grad_out = torch.empty(ROWS, COLUMNS), torch.randn(OUTPUTS, COLUMNS), torch.empty(ROWS, OUTPUTS)
     x[-1], grad_out[-1] = torch.randn(COLUMNS), torch.randn(OUTPUTS)
     masked = 2 * weight * kept(KEY, 0.5, OUTPUTS, 1024, first=(ROWS - 1) * OUTPUTS * 1024)[:, :COLUMNS]
 
-    monkeypatch.setattr(backend, "first_block", ROWS // ROWS_A_THREAD * OUTPUTS // THREADS - 1)
+    monkeypatch.setenv("FIRST_BLOCK", str(ROWS // ROWS_A_THREAD * OUTPUTS // THREADS - 1))
     out = DF.dropconnect_linear(x.requires_grad_(), weight, key=KEY)
     torch.testing.assert_close(out[-1, -THREADS:], masked[-THREADS:] @ x[-1], rtol=0, atol=1e-3)
-    monkeypatch.setattr(backend, "first_block", ROWS // ROWS_A_THREAD - 1)
+    monkeypatch.setenv("FIRST_BLOCK", str(ROWS // ROWS_A_THREAD - 1))
     torch.testing.assert_close(torch.autograd.grad(out, x, grad_out)[0][-1], grad_out[-1] @ masked, rtol=0, atol=1e-3)

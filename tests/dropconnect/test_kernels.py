@@ -5,9 +5,7 @@ from functools import partial
 import pytest
 import torch
 
-import dropout_ext as dx
 import dropout_ext.functional as DF
-from dropout_ext import backends
 
 from ..oracle import DTYPES
 from .oracle import KEY, assert_matches, expected, operands, with_gradients
@@ -145,10 +143,8 @@ def test_which_kernel_serves_one_mask(device, backend, launches):
     assert noise_launches(65, 8) == noise_launches(2, 9) == 3
 
 
-def test_the_chosen_backend_serves_a_mask_for_each_row(device, monkeypatch):
-    chosen, calls = backends.backend_for(device), []
-    for name in ("dropconnect", "dropconnect_backward"):
-        method = getattr(chosen, name)
-        monkeypatch.setattr(chosen, name, lambda *parts, method=method: calls.append(method.__name__) or method(*parts))
-    dx.DropConnectLinear(4, 3, device=device)(torch.ones(2, 4, device=device)).sum().backward()
-    assert calls == ["dropconnect", "dropconnect_backward"]
+def test_the_chosen_backend_serves_a_mask_for_each_row(device, backend, kernel_calls):
+    x, weight = (torch.ones(3, 8, device=device, requires_grad=True) for _ in range(2))
+    DF.dropconnect_linear(x, weight).sum().backward()
+    names = [] if backend == "reference" else ["dropconnect", "dropconnect_backward"]
+    assert [call[:2] for call in kernel_calls] == [(backend.partition("-")[0], name) for name in names]

@@ -19,6 +19,12 @@ void print(const std::string& name, const char* dtype, const std::vector<T>& val
   fwrite(values.data(), sizeof(T), values.size(), stdout);
 }
 
+NoiseCall noise_call(const void* x, void* out, Dtype dtype, Geometry geometry) {
+  NoiseCall call{out, dtype, kKeys, Distribution::bernoulli, kThreshold, {0, 1.375, -0.0, -0.0}, geometry, {}, {}, {}};
+  call.x = {x, dtype, 0, 1, {kSize}, {1}};
+  return call;
+}
+
 template <class T>
 void run(Dtype dtype, const char* type) {
   using M = MathFor<T>;
@@ -27,15 +33,21 @@ void run(Dtype dtype, const char* type) {
 
   for (int distribution = 0; distribution < 3; ++distribution) {
     for (Geometry geometry : {Geometry{2, kSize, 1, 1}, {2, kSize, kWidth, 1}, {2, kSize, 7, kWidth}}) {
-      const Affine<double> affine = {0, 1.375, -0.0, -0.0};
-      kernels.noise({x.data(), out.data(), 0, dtype, kKeys, Distribution(distribution), kThreshold, affine, geometry, {}}, 2);
+      NoiseCall call = noise_call(x.data(), out.data(), dtype, geometry);
+      call.distribution = Distribution(distribution);
+      if (geometry.repeat == 7) {  // also a transposed input, and a window of a larger mask
+        call.x = {x.data(), dtype, 0, 2, {kWidth, kRows}, {kRows, 1}};
+        call.window = {true, 13, {{kWidth, 5}, {1, 0}, {1, 0}}};
+      }
+      kernels.noise(call, 2);
       print(distribution == 0 ? "exact" : "noise", type, out);
     }
   }
   for (int activation = 1; activation < 5; ++activation) {
     for (bool backward : {false, true}) {
-      const Fusion fusion = {x.data(), x.data(), kWidth, Activation(activation), backward};
-      kernels.noise({x.data(), out.data(), 0, dtype, kKeys, {}, kThreshold, {0, 1.375, 0, 0}, {1, kSize, 1, 1}, fusion}, 2);
+      NoiseCall call = noise_call(x.data(), out.data(), dtype, {1, kSize, 1, 1});
+      call.fusion = {x.data(), kWidth, Activation(activation), backward, call.x};
+      kernels.noise(call, 2);
       print("fused", type, out);
     }
   }

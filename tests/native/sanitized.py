@@ -5,7 +5,7 @@ import os
 import sys
 from pathlib import Path
 
-from dropout_ext.backends import _choice, _native
+from dropout_ext import backends
 
 VARIABLE = "DROPOUT_EXT_TEST_MODULES"
 
@@ -19,22 +19,10 @@ def _load(name):
     return None
 
 
-class CudaOnHost(_native.Cuda):
-    """The stream argument is the first block to run; see host_launch.h."""
-
-    first_block = 0
-
-    def __init__(self, module):
-        self.module = module
-
-    def place(self, x):
-        return 0, self.first_block
-
-
 def install_if_asked():
     if VARIABLE not in os.environ:
         return
     _load("_cpu")
-    if module := _load("_cuda"):
-        load, on_host = _choice.load, CudaOnHost(module)
-        _choice.load = lambda name, device: on_host if name == "cuda" else load(name, device)
+    if on_host := _load("_cuda"):
+        load = backends.load
+        backends.load = lambda name, device: on_host if name == "cuda" else load(name, device)

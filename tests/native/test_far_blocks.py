@@ -7,10 +7,8 @@ import torch
 
 import dropout_ext as dx
 import dropout_ext.functional as DF
-from dropout_ext import backends
 
 from ..oracle import apply, assert_matches, expected
-from .sanitized import CudaOnHost
 
 KEY = dx.make_key(1, 2)
 TILE = 4096  # bfloat16 elements in a thread block
@@ -22,15 +20,14 @@ pytestmark = pytest.mark.parametrize("backend", ["cuda"])
 @pytest.fixture
 def last_blocks(device, monkeypatch):
     """A tensor of this many elements, and where the part that the kernel will visit starts."""
-    backend = backends.backend_for(device)
-    if not isinstance(backend, CudaOnHost):
+    if device.type != "cpu":
         pytest.skip("for the host build; a GPU runs the whole grid in test_huge.py")
 
     def make(size):
         memory = mmap.mmap(-1, 2 * size, flags=mmap.MAP_PRIVATE | MAP_NORESERVE)
         x = torch.frombuffer(memory, dtype=torch.bfloat16)
-        monkeypatch.setattr(backend, "first_block", size // TILE - 2)
-        start = backend.first_block * TILE
+        monkeypatch.setenv("FIRST_BLOCK", str(size // TILE - 2))
+        start = (size // TILE - 2) * TILE
         x[start:] = 1
         return x, start
 

@@ -14,7 +14,7 @@ pytest.importorskip("triton")
 from .triton_compile import CASES, TARGETS
 
 NOISE_CASES = ["dropout", "float32", "ragged", "gaussian", "gaussian_runs", "uniform", "runs", "rows", "key_tensor"]
-NOISE_CASES += ["huge", "gelu", "gelu_tanh", "relu", "silu"]
+NOISE_CASES += ["huge", "gelu", "gelu_tanh", "relu", "silu", "window"]
 
 
 @pytest.fixture(scope="module")
@@ -43,7 +43,7 @@ def test_packs_move_whole_and_stay_in_their_thread(compiled, case):
 
 
 def test_one_kernel_serves_every_key_rate_and_size(compiled):
-    assert compiled[0]["dropout"] == dict.fromkeys(TARGETS, 1)
+    assert compiled[0]["dropout"] == compiled[0]["fold_in"] == dict.fromkeys(TARGETS, 1)
 
 
 def test_instructions_an_element(compiled):

@@ -15,7 +15,10 @@ from triton.runtime.jit import JITFunction
 
 import dropout_ext as dx
 import dropout_ext.functional as DF
-from dropout_ext.backends._triton import Triton
+from dropout_ext import kernels
+from dropout_ext._core.layout import layout_of
+from dropout_ext._core.noise_kinds import noise_of
+from dropout_ext.kernels import launcher
 from dropout_ext.mc._moments import Moments
 
 TARGETS = {
@@ -33,6 +36,9 @@ def ones(*shape, dtype=torch.bfloat16):
 def many_keys_and_rates():
     for n, seed in enumerate([0, 1, 16, 2**31, 2**63, 2**64 - 1]):
         DF.dropout(ones(8 * (n + 1)), [0.1, 0.5, 2**-32, 2**-28, 0.999, 1][n], key=dx.make_key(seed, seed))
+    # A key in memory, as in a graph capture.
+    layout = layout_of((8,), (0,), (), False, ())
+    kernels.noise(ones(8), ones(8), dx.make_key(1), noise_of("bernoulli", 0.5), layout.geometry, None)
 
 
 def fused(activation, dtype):
@@ -48,6 +54,16 @@ def dropconnect(columns, dtype, per_example):
     x, weight = ones(8, columns, dtype=dtype), ones(48, columns, dtype=dtype)
     out = DF.dropconnect_linear(x, weight, ones(48, dtype=dtype), per_example=per_example)
     out.backward(out)
+
+
+def many_slices():
+    """More slices than a grid's second axis has room for."""
+    weight = ones(1, 16)
+    DF.dropconnect_linear(torch.empty(2**18, 16, dtype=weight.dtype), weight).sum().backward()
+
+
+def part_of_a_mask():
+    torch.ops.dropout_ext.noise(ones(4, 64), dx.make_key(0), "bernoulli", 0.5, (0, 1), (), False, (8, 128, 4, 64))
 
 
 CASES = {
@@ -70,6 +86,10 @@ CASES = {
     "softmax_columns": lambda: softmax_moments(2, 21, 64),
     "silu": lambda: fused("silu", torch.float32),
     "dropconnect": lambda: dropconnect(256, torch.bfloat16, True),
+    "many_slices": many_slices,
+    "window": part_of_a_mask,
+    "wide_residual": lambda: DF.fused_dropout(ones(4, 64), residual=ones(4, 64, dtype=torch.float32)),
+    "fold_in": lambda: [dx.fold_in(dx.make_key(0), n) for n in (0, 1, 2**40)],
     "masked_matmul": lambda: dropconnect(256, torch.bfloat16, False),
     "masked_matmul_float32": lambda: dropconnect(264, torch.float32, False),
 }
@@ -95,14 +115,24 @@ def main(folder):
     compiled, run = {}, JITFunction.run
 
     def compile_only(self, *args, warmup, **kwargs):
+        assert len(kwargs["grid"]) == 1
         kernel = run(self, *args, warmup=True, **kwargs)
         compiled[kernel.hash] = kernel
+        return kernel
+
+    class Remembered(dict):
+        def __setitem__(self, variant, known):
+            assert self.setdefault(variant, known)[0] is known[0], f"{variant} stands for two compiled kernels"
+            parameters = known[0].src.fn.params
+            assert len(known[1]) == sum(parameter.is_constexpr for parameter in parameters)
 
     JITFunction.run = compile_only
-    Triton.__init__ = lambda self, device: None  # lets CPU tensors stand in
+    # CPU tensors stand in. Their device is never the current one, so each launch goes through Triton's own lookup.
+    kernels.check_device, torch.cuda.current_device = lambda device: None, lambda: 0
     counts = {name: {} for name in CASES}
     for target in TARGETS:
         triton.runtime.driver.set_active(Driver(target))
+        launcher._compiled = Remembered()
         for name, case in CASES.items():
             compiled.clear()
             with dx.use_backend("triton"):

@@ -1,0 +1,79 @@
+"""``python -m dropout_ext check``: every backend that runs here against the reference."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from .. import backends
+from .. import functional as DF
+from .._core.checks import DTYPES
+from .._core.keys import make_key
+from .info import devices
+
+
+def _dropconnect(x: Tensor, key: Tensor, per_example: bool) -> Tensor:
+    """The rows, the weight and the bias all come from x, so its gradient covers all three."""
+    rows = x[0, 0] / 4
+    return DF.dropconnect_linear(rows, x[1, 1] / 4, x[2, 2, :, 0], 0.5, per_example=per_example, key=key)
+
+
+_CHECKS: dict[str, Callable[..., Tensor]] = {
+    "dropout": partial(DF.dropout, p=0.3),
+    "in place": lambda x, key: DF.dropout(x.clone(), 0.3, inplace=True, key=key),
+    "dropout2d": partial(DF.dropout2d, p=0.3),
+    "alpha": partial(DF.alpha_dropout, p=0.3, training=True),
+    "gaussian": partial(DF.gaussian_dropout, p=0.3),
+    "uniform": partial(DF.uniform_dropout, p=0.3),
+    "mc": partial(DF.mc_dropout, p=0.3, samples=3),
+    "fused": lambda x, key: DF.fused_dropout(x, bias=x[0, 0, 0].detach(), activation="gelu", key=key),
+    "dropconnect": lambda x, key: _dropconnect(x, key, per_example=True),
+    "masked matmul": lambda x, key: _dropconnect(x, key, per_example=False),
+}
+
+
+def _inputs(dtype: torch.dtype) -> Iterator[Tensor]:
+    """Ragged and whole packs; both mask shapes; enough for several threads."""
+    generator = torch.Generator().manual_seed(0)
+    yield torch.rand(3, 5, 7, 7, generator=generator).to(dtype)
+    yield torch.rand(4, 8, 24, 32, generator=generator).to(dtype, memory_format=torch.channels_last)
+
+
+def _outcome(check: Callable[..., Tensor], x: Tensor, backend: str, device: torch.device) -> list[Tensor]:
+    x = x.to(device).detach().requires_grad_()
+    with backends.use_backend(backend):
+        out = check(x, key=make_key(2**63 + 1, 2**32 - 1))
+        (grad,) = torch.autograd.grad(out, x, torch.ones_like(out))
+    return [out.detach().cpu(), grad.cpu()]
+
+
+def _mismatches(backend: str, device: torch.device) -> Iterator[str]:
+    for name, check in _CHECKS.items():
+        for dtype in DTYPES:
+            if (backend, device.type, name, dtype) == ("triton", "cpu", "masked matmul", torch.bfloat16):
+                continue  # Triton's interpreter multiplies bfloat16 matrices wrongly
+            # Gaussian values are float32 in every dtype, and backends agree on them to rounding.
+            tolerance = max(2 * torch.finfo(dtype).eps, 1e-5)
+            for x in _inputs(dtype):
+                wanted = _outcome(check, x, "reference", torch.device("cpu"))
+                try:
+                    torch.testing.assert_close(
+                        _outcome(check, x, backend, device), wanted, rtol=tolerance, atol=tolerance
+                    )
+                except Exception as error:  # a kernel that fails to compile or launch is a finding too
+                    yield f"{name}, {dtype}, shape {tuple(x.shape)}: {' '.join(str(error).split())}"
+
+
+def check() -> bool:
+    """Prints a line for each backend and each mismatch, and returns whether there were none."""
+    passed = True
+    for device in devices():
+        for backend in backends.NAMES:
+            if backend == "reference" or backends.why_unavailable(backend, device):
+                continue
+            mismatches = list(_mismatches(backend, device))
+            verdict = "FAILED" if mismatches else "ok"
+            print(f"{backend} on {device}: {verdict} ({', '.join(_CHECKS)})", *mismatches, sep="\n  ")
+            passed &= not mismatches
+    return passed

@@ -1,0 +1,100 @@
+"""Checks of arguments that several functions share."""
+
+import math
+
+import torch
+from torch import Tensor
+
+DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
+
+
+def _check_constant(name: str, value: float | Tensor) -> None:
+    if isinstance(value, Tensor) and value.requires_grad:
+        raise TypeError(f"{name} requires grad, but dropout has no gradient for its rate: ConcreteDropout learns one")
+
+
+def check_p(p: float) -> None:
+    """Raises the exception types that PyTorch's dropout does."""
+    if type(p) is not float:
+        _check_constant("p", p)
+    if not 0.0 <= p <= 1.0:
+        error = RuntimeError if math.isnan(p) else ValueError
+        raise error(f"dropout probability has to be between 0 and 1, but got {p}")
+
+
+def check_strength(kind: str, p: float) -> None:
+    """Checks ``p`` as `noise_of` reads it for this kind."""
+    if kind == "gaussian_noise":
+        _check_constant("std", p)
+        if not 0.0 <= p < math.inf:
+            raise ValueError(f"std has to be finite and not negative, but got {p}")
+        return
+    check_p(p)
+    if p == 1 and kind in ("gaussian", "uniform"):
+        raise ValueError(f"{kind} dropout has variance p / (1 - p), so p has to be below 1, but got {p}")
+
+
+def check_count(name: str, value: int, least: int) -> None:
+    """For a number of samples, which the kernels count in 32 bits."""
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name} has to be an integer, but got {value!r}")
+    if not least <= value < 2**31:
+        raise ValueError(f"{name} has to be in [{least}, 2**31), but got {value}")
+
+
+def why_unsupported(x: Tensor) -> str | None:
+    """What it is about ``x`` that no route to our kernels can take."""
+    if x.is_nested:
+        return "a nested tensor"
+    if x.layout != torch.strided:
+        return f"a tensor with layout {x.layout}"
+    if hasattr(type(x), "__tensor_flatten__"):
+        return f"a {type(x).__name__}"
+    if x.dtype not in DTYPES:
+        return f"a tensor of dtype {x.dtype}"
+    return None
+
+
+def check_supported(x: Tensor) -> None:
+    if (reason := why_unsupported(x)) is not None:
+        raise RuntimeError(
+            f"dropout_ext's kernels cannot take {reason}, and PyTorch has no function for this call: "
+            "they take strided float32, float64, float16 and bfloat16 tensors"
+        )
+
+
+def check_storage(*tensors: Tensor | None) -> None:
+    """FSDP and offloading resize storages under their tensors, and reading such a tensor would crash the process."""
+    for x in tensors:
+        if x is None or not (count := x.numel()):
+            continue
+        if not x.is_contiguous():
+            count = 1 + sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
+        needed, held = (x.storage_offset() + count) * x.itemsize, x.untyped_storage().nbytes()
+        if held < needed:
+            raise RuntimeError(f"a tensor needs {needed} bytes, but its storage has been freed or cut to {held}")
+
+
+def check_beside(name: str, part: Tensor, x: Tensor, shape: tuple[int, ...]) -> None:
+    """Checks a tensor that goes with ``x``, such as its bias."""
+    if not isinstance(part, Tensor):
+        raise TypeError(f"{name} has to be a Tensor, but got {type(part).__name__}")
+    if part.shape != shape:
+        raise ValueError(
+            f"{name} has shape {tuple(part.shape)} but x has {tuple(x.shape)}, so it has to be {tuple(shape)}"
+        )
+    if part.device != x.device:
+        raise ValueError(f"{name} is on {part.device} but x is on {x.device}")
+
+
+def sum_dtype(dtype: torch.dtype) -> torch.dtype:
+    """The dtype in which we compute with values of this one, and add them up."""
+    return torch.float64 if dtype == torch.float64 else torch.float32
+
+
+def autocast(x: Tensor) -> Tensor:
+    """``x`` as autocast would pass it to a matmul. Anything but a floating-point tensor is left for the checks."""
+    eligible = isinstance(x, Tensor) and x.dtype != torch.float64 and x.is_floating_point() and not x.is_meta
+    if eligible and torch.is_autocast_enabled(x.device.type):
+        return x.to(torch.get_autocast_dtype(x.device.type))
+    return x

@@ -1,1 +1,0 @@
-"""DropConnect between the public function and the backends: launches, operators and autograd."""

@@ -1,0 +1,149 @@
+"""How a public function's call reaches the noise operator: in place or not, compiled or not, or not at all."""
+
+from collections.abc import Callable
+from math import prod
+from typing import Any
+
+import torch
+from torch import Generator, Tensor
+from torch.autograd import Function
+
+from .._core.checks import DTYPES, check_storage, check_supported, sum_dtype, why_unsupported
+from .._core.keys import checked_source, draw_key, draw_key_tensor, key_beside
+from .._core.layout import Dims, Walk, choose_walk, fits, in_order, layout_of, mask_shape, order_of, walk_for
+from .._core.noise_kinds import gradient_kind, noise_of
+from .._core.primitive import is_compiled, is_exported, kept_whole, key_tensor
+from .._core.torch_private import inside_forward_ad, inside_torch_func, is_plain, is_plain_tensor
+from .noise import NOISE, write_noise
+
+# PyTorch's function for the same noise, called as (input, p, training, inplace).
+Stock = Callable[[Tensor, float, bool, bool], Tensor]
+
+# A mask that repeats less often costs more to write and read than fusing saves.
+_LEAST_REPEATS = 8
+
+
+def _has_small_mask(x: Tensor, walk: Walk) -> bool:
+    repeats = prod(x.shape[dim] for dim in walk.shared)
+    # Comparing a symbolic size would add a guard.
+    return not walk.sampled and (isinstance(repeats, torch.SymInt) or repeats >= _LEAST_REPEATS)
+
+
+def _noise_on(value: float, x: Tensor, key: Tensor, kind: str, p: float, walk: Walk) -> Tensor:
+    """The noise on a constant of the mask's shape, in float32 or wider."""
+    return NOISE(x.new_full(mask_shape(x.shape, walk), value, dtype=sum_dtype(x.dtype)), key, kind, p, *walk)
+
+
+class _FusableBroadcast(Function):
+    """For compiled code: the operator draws only the small mask, and the compiler fuses its product with x."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, key: Tensor, kind: str, p: float, walk: Walk) -> Tensor:
+        linear = gradient_kind(kind)
+        ctx.call = linear, p, walk
+        ctx.save_for_backward(key)
+        out = x if linear is None else x * _noise_on(1, x, key, linear, p, walk)
+        return (out if linear == kind else out + _noise_on(0, x, key, kind, p, walk)).to(x.dtype)
+
+    @staticmethod
+    def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
+        linear, p, walk = ctx.call
+        if linear is not None:
+            # Negated, or the compiler would merge this draw with forward's and save the mask.
+            gain = -_noise_on(-1, grad_out, ctx.saved_tensors[0], linear, p, walk)
+            grad_out = (grad_out * gain).to(grad_out.dtype)
+        return grad_out, None, None, None, None
+
+
+@kept_whole
+def traced_noise(
+    x: Tensor, key: Tensor | None, keyed: bool, kind: str, p: float, shared: Dims, sampled: bool, compiled: bool
+) -> Tensor:
+    """The route for calls that are not plain. Without a key it draws one."""
+    if isinstance(count := x.numel(), int) and count == 0:
+        return x
+    walk, restore = choose_walk(x.shape, order_of(x), tuple(shared), sampled, keyed, False)
+    key = draw_key_tensor(x.device, None, compiled) if key is None else key
+    if compiled and _has_small_mask(x, walk) and not (inside_torch_func() or inside_forward_ad()):
+        return _FusableBroadcast.apply(x, key, kind, float(p), walk)
+    out = NOISE(x, key, kind, float(p), *walk)
+    return out if restore is None else in_order(out, restore)
+
+
+class _MarkOverwritten(Function):
+    """Records noise in place. The kernel runs afterwards, so that autograd can refuse while the data is whole."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, rest: tuple) -> Tensor:
+        ctx.rest = rest
+        ctx.mark_dirty(x)
+        return x
+
+    @staticmethod
+    def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor, None]:
+        return *NOISE.vjp(None, None, (grad_out,), *ctx.rest), None
+
+
+def _in_place(x: Tensor, source: Any, kind: str, p: float, walk: Walk) -> Tensor:
+    if x.is_inference() and not torch.is_inference_mode_enabled():
+        raise RuntimeError("an inference tensor cannot be updated in place outside inference mode")
+    check_storage(x)
+    layout = layout_of(x.shape, *walk)
+    if not fits(x, layout.strides):
+        return x.copy_(NOISE(x, source, kind, p, *walk))
+    key = key_beside(x, source.clone()) if isinstance(source, Tensor) else draw_key(x, source)
+    if x.requires_grad and torch.is_grad_enabled():
+        _MarkOverwritten.apply(x, (key, kind, p, *walk))
+    else:
+        torch.autograd.graph.increment_version(x)
+    return write_noise(x, key, noise_of(kind, p), layout, x)
+
+
+def _multiply_in_place(x: Tensor, key: Tensor, keyed: bool, kind: str, p: float, shared: Dims) -> Tensor:
+    def noise_on(value: float, kind: str) -> Tensor:
+        return traced_noise(
+            torch.full_like(x, value, dtype=sum_dtype(x.dtype)), key, keyed, kind, p, shared, False, False
+        )
+
+    linear = gradient_kind(kind)
+    x = x if linear is None else x.mul_(noise_on(1, linear))
+    return x if linear == kind else x.add_(noise_on(0, kind))
+
+
+def belongs_to_torch(x: Tensor) -> bool:
+    """Whether a call on ``x`` should go to PyTorch's own function, where there is one."""
+    return is_exported() or why_unsupported(x) is not None
+
+
+def add_noise(
+    x: Tensor,
+    kind: str,
+    p: float,
+    shared: Dims,
+    inplace: bool,
+    key: Tensor | None,
+    generator: Generator | None,
+    stock: Stock | None = None,
+    sampled: bool = False,
+) -> Tensor:
+    """Noise on ``x``, for a checked ``p`` and ``shared``. If ``sampled``, dimension 0 counts samples."""
+    keyed = key is not None
+    source = checked_source(key, generator) if keyed or generator is not None else None
+    if not (is_plain(x) and x.dtype in DTYPES and (key is None or is_plain_tensor(key))):
+        if stock is not None and source is None and belongs_to_torch(x):
+            return stock(x, p, True, inplace)
+        check_supported(x)
+        given = None if source is None else key_tensor(x, source)
+        if inplace and inside_torch_func():  # where `copy_` lacks some derivatives
+            return _multiply_in_place(x, key_tensor(x, given), keyed, kind, p, shared)
+        out = traced_noise(x, given, keyed, kind, p, shared, sampled, is_compiled())
+        return x.copy_(out) if inplace else out
+    if not x.numel():
+        return x
+    walk, restore = walk_for(x.shape, x.stride(), shared, sampled, keyed, False)
+    if inplace:
+        return _in_place(x, source, kind, float(p), walk)
+    if not keyed:
+        return NOISE.directly(x, draw_key(x, generator), kind, float(p), *walk)
+    out = NOISE(x, key, kind, float(p), *walk)
+    return out if restore is None else in_order(out, restore)

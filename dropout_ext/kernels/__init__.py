@@ -1,0 +1,21 @@
+"""The Triton backend. Each file holds kernels and the function that launches them, which `kernel_for` finds here."""
+
+from .dropconnect_rows import dropconnect, dropconnect_backward
+from .elementwise import noise
+from .elementwise import noise as general_noise
+from .keys import fold_in
+from .launcher import check_device
+from .masked_weight import masked_matmul, masked_matmul_backward
+from .softmax import softmax_moments
+
+__all__ = [
+    "check_device",
+    "dropconnect",
+    "dropconnect_backward",
+    "fold_in",
+    "general_noise",
+    "masked_matmul",
+    "masked_matmul_backward",
+    "noise",
+    "softmax_moments",
+]
