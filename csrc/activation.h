@@ -24,7 +24,7 @@ template <class M>
 DX_INLINE typename M::Float normal_cdf(typename M::Float x, typename M::Float bell) {
   using Float = typename M::Float;
   if constexpr (std::is_same_v<typename M::Scalar, double>) {
-    return 0.5 * M::erfc(x * -0.70710678118654752);
+    return 0.5 * M::erfc(x * -0.70710678118654752, bell);
   } else {
     // A minimax fit of the tail over the bell, with a relative error below 8e-7 for |x| < 13.5.
     const Float t = M::reciprocal(1.0f + 0.36f * (x < 0.0f ? -x : x));

@@ -13,7 +13,7 @@ if not HAS_GPU:
 import dropout_ext as dx  # noqa: E402
 from dropout_ext import backends  # noqa: E402
 from dropout_ext._core.layout import layout_of  # noqa: E402
-from dropout_ext._ops import noise  # noqa: E402
+from dropout_ext._ops import noise, quick_noise  # noqa: E402
 
 from .native import sanitized  # noqa: E402
 
@@ -71,6 +71,11 @@ def interpreted(backend):
     return backend == "triton" and not HAS_GPU
 
 
+def spy_on_kernels(monkeypatch, find):
+    monkeypatch.setattr(backends, "_find", find)
+    monkeypatch.setattr(quick_noise, "_launches", {})  # which remembers the kernels that it has used
+
+
 @pytest.fixture
 def kernel_calls(monkeypatch):
     """The backend, the name and the arguments of each kernel that runs."""
@@ -84,7 +89,7 @@ def kernel_calls(monkeypatch):
         kernel = find(operator, device, forced)
         return kernel and kernel._replace(run=run)
 
-    monkeypatch.setattr(backends, "_find", spied)
+    spy_on_kernels(monkeypatch, spied)
     return calls
 
 
@@ -106,6 +111,6 @@ def launches(monkeypatch):
         return values(shape, key, terms, walk)
 
     values = noise._reference_values
-    monkeypatch.setattr(backends, "_find", spied)
+    spy_on_kernels(monkeypatch, spied)
     monkeypatch.setattr(noise, "_reference_values", reference)
     return calls

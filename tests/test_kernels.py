@@ -1,5 +1,6 @@
 """Every backend against the formulas, over sizes, layouts and dtypes."""
 
+import itertools
 import math
 
 import pytest
@@ -11,6 +12,7 @@ import dropout_ext as dx
 import dropout_ext.functional as DF
 from dropout_ext._core import stream
 
+from .composition.operations import ALL
 from .oracle import DTYPES, KINDS, apply, assert_matches, expected
 
 KEY = dx.make_key(2**63 + 12345, 2**64 - 2)
@@ -231,3 +233,17 @@ def test_fold_in_has_a_kernel_on_each_gpu_backend(device, backend, kernel_calls)
     assert torch.equal(torch.vmap(dx.fold_in)(keys.to(device), numbers.to(device)).cpu(), wanted)
     assert torch.equal(dx.fold_in(keys[39].to(device), 39 * 2**57).cpu(), wanted[39])
     assert len(kernel_calls) == (2 if backend in ("cuda", "triton") else 0)
+
+
+@pytest.mark.parametrize("name", ["dropout", "dropout2d", "alpha", "feature_alpha", "gaussian", "drop_path"])
+def test_the_quick_entry_equals_the_general_one_whatever_came_before(name):
+    """Tensors of one shape take turns, so that each meets the launches that the others left behind."""
+    base = torch.randn(3, 8, 5, 4)
+    inputs = [layout(base.to(dtype)) for layout in LAYOUTS.values() for dtype in (torch.float32, torch.bfloat16)]
+    for x, grad_layout in itertools.product([*inputs, base._neg_view()], LAYOUTS.values()):
+        x, grad_out, results = x.detach().requires_grad_(), grad_layout(base.to(x.dtype)), []
+        for options in ({}, {"generator": torch.default_generator}):
+            torch.manual_seed(1)
+            out = ALL[name](x, **options)
+            results.append((out, torch.autograd.grad(out, x, grad_out)[0], torch.rand(1)))
+        torch.testing.assert_close(*results, rtol=0, atol=0, check_stride=True)

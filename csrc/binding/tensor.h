@@ -103,7 +103,8 @@ inline PyObject* const* items(py::handle tuple, Py_ssize_t count) {
 // A tensor whose storage holds all its elements, or None. It borrows its shape and strides from the tensor.
 class Tensor {
  public:
-  Tensor(py::handle object, const char* name) : name_(name) {
+  // Only a result that our own Python has just allocated, or that is also an input, may skip the check of its storage.
+  Tensor(py::handle object, const char* name, bool check_storage = true) : name_(name) {
     if (object.is_none()) return;
     const Torch& torch = *Torch::loaded;
     if (!PyObject_TypeCheck(object.ptr(), torch.tensor_type)) throw py::type_error(name + std::string(" is no tensor"));
@@ -114,7 +115,7 @@ class Tensor {
       count_ *= size(dim);
       last += (size(dim) - 1) * stride(dim);
     }
-    if (!count_) return;
+    if (!count_ || !check_storage) return;
     // FSDP and offloading resize storages under their tensors.
     const int64_t needed = (integer(call(torch.storage_offset, object.ptr())) + last + 1) * element_size();
     const int64_t held = integer(call(torch.nbytes, call(torch.untyped_storage, object.ptr()).ptr()));

@@ -51,13 +51,39 @@ struct DoubleMath {
     return wide;
   }
   static DX_INLINE F64 reciprocal(F64 x) { return 1.0 / x; }
+
+  // Good to 3e-16. Exactly 0 below -708.8 and infinite above 709.5, so that a saturated sigmoid is exact.
   static DX_INLINE F64 exp(F64 x) {
-    for (int lane = 0; lane < kWidth; ++lane) x[lane] = __builtin_exp(x[lane]);
-    return x;
+    const F64 lowest = F64{} - 709.0, highest = F64{} + 710.0;
+    x = lowest > x ? lowest : x;
+    x = highest < x ? highest : x;
+    constexpr double kRound = 0x1.8p52 + 1023;  // leaves the biased exponent in the low bits
+    const F64 rounded = x * 1.4426950408889634 + kRound, n = rounded - kRound;
+    const F64 r = x - n * 0.693147180369123816490 - n * 1.90821492927058770002e-10;
+    // Taylor's series, to the power 13.
+    double factorial = 6227020800;
+    F64 sum = F64{} + 1 / factorial;
+    DX_UNROLL
+    for (int power = 13; power > 0; --power) sum = sum * r + 1 / (factorial /= power);
+    return sum * F64(U64(rounded) << 52);
   }
-  static DX_INLINE F64 erfc(F64 x) {
-    for (int lane = 0; lane < kWidth; ++lane) x[lane] = __builtin_erfc(x[lane]);
-    return x;
+
+  // Given bell = exp(-x^2). A Chebyshev fit of the tail over the bell, with a relative error below 2e-15.
+  static DX_INLINE F64 erfc(F64 x, F64 bell) {
+    constexpr double kTerms[] = {
+        1.9860046213777094e-11, 3.0140315157436664e-10, -1.8056061492473584e-10, -3.8163851917190945e-09,
+        7.955304769237317e-11, 3.062640513773187e-08, 1.858538071376256e-08, -2.1090510064839227e-07,
+        -3.5587254786027525e-07, 1.1730894595205767e-06, 4.715155967402764e-06, -9.085474539335742e-07,
+        -4.420318895616758e-05, -0.00011376324412131493, 7.023971404404158e-05, 0.001528013927356252,
+        0.00659251333528659, 0.0190953787258951, 0.04350273430997378, 0.08271289696958106, 0.13521345782830899,
+        0.19330217556630763, 0.2441371822702205, 0.27399891525012277};
+    const F64 t = 1.0 / (1.0 + 0.25 * (x < 0.0 ? -x : x)), u = 2.0 * t - 1.0, square = u * u;
+    // Even and odd powers apart, which halves the chain of dependent steps.
+    F64 even{}, odd{};
+    DX_UNROLL
+    for (int i = 0; i < 24; i += 2) odd = odd * square + kTerms[i], even = even * square + kTerms[i + 1];
+    const F64 tail = bell * t * (even + odd * u);
+    return x < 0.0 ? 2.0 - tail : tail;
   }
 };
 

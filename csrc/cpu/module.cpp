@@ -53,7 +53,8 @@ void select_instruction_set(const std::string& name) {
   throw std::invalid_argument("this processor cannot run the instruction set '" + name + "'");
 }
 
-// Faulting in a large fresh output 4 KiB at a time takes longer than the kernel does.
+// Faulting in a large fresh output 4 KiB at a time takes longer than the kernel does. The advice also shortens a whole
+// training step, with other work between the calls.
 void advise_huge_pages([[maybe_unused]] void* start, [[maybe_unused]] int64_t bytes) {
 #ifdef MADV_HUGEPAGE
   constexpr uintptr_t kHugePage = 2 << 20;
@@ -87,11 +88,7 @@ void run(const Tensor& first, int64_t elements, const Body& body) {
   body(kernels, threads);
 }
 
-void noise(py::handle x, py::handle out_object, py::handle key, py::handle terms, py::handle geometry,
-           py::handle fusion) {
-  const Tensor out(out_object, "the output");
-  NoiseCall call;
-  read_noise_call(out, x, key, terms, geometry, fusion, call);
+void noise(const Tensor& out, const NoiseCall& call) {
   run(out, out.count(), [&](const CpuKernels& kernels, int threads) {
     if (call.out != call.x.data) advise_huge_pages(call.out, out.count() * out.element_size());
     kernels.noise(call, threads);
@@ -120,7 +117,7 @@ void softmax_moments(py::handle logits_object, py::handle origin, py::handle sum
 
 PYBIND11_MODULE(_cpu, m) {
   dx::Torch::load();
-  m.def("noise", dx::noise);
+  dx::define_noise<dx::noise>(m);
   m.attr("general_noise") = m.attr("noise");
   dx::define_dropconnect(m, dx::dropconnect, dx::dropconnect_backward);
   m.def("softmax_moments", dx::softmax_moments);

@@ -147,6 +147,31 @@ void dense_range(const NoiseCall& call, ApplyPiece<T> apply, int64_t sample, int
   }
 }
 
+// Channel dropout of a slice: one value serves whole rows, which go straight from the input to the output.
+template <class T>
+void sliced_runs_range(const NoiseCall& call, ApplyPiece<T>, int64_t sample, int64_t begin, int64_t end) {
+  using M = MathFor<T>;
+  const int64_t repeat = call.geometry.repeat;
+  const auto affine = call.affine.to<typename M::Scalar>();
+  Reader<T> x(call.x, sample, begin);
+  BroadcastMask mask(call, call.keys.of_sample(sample), begin, end);
+  T* out = static_cast<T*>(call.out) + sample * call.geometry.size + begin;
+  for (int64_t run = begin / repeat, first = begin; first < end; first = ++run * repeat) {
+    const auto z = typename M::Scalar(*mask.values(run, 1)) - typename M::Float{};
+    const auto gain = affine.gain_at(z), shift = affine.shift_at(z);
+    x.each_row(lesser((run + 1) * repeat, end) - first, [&](const T* row, int64_t length) __attribute__((always_inline)) {
+      const auto at = [&](int64_t i) __attribute__((always_inline)) { return load(row + i) * gain + shift; };
+      int64_t i = 0;
+      for (; i + 2 * M::kWidth <= length; i += 2 * M::kWidth) store_two(out + i, at(i), at(i + M::kWidth));
+      if (i + M::kWidth < length) store(out + i, at(i));
+      // The last vector overlaps the one before it, which is harmless since a slice is never its own output.
+      if (length < M::kWidth) store_part(out, load_part(row, length) * gain + shift, length);
+      else if (i < length) store(out + length - M::kWidth, at(length - M::kWidth));
+      out += length;
+    });
+  }
+}
+
 // For inputs of any strides. With mixed dtypes T is float, and each piece is converted while it is in the cache.
 template <class T>
 void strided_range(const NoiseCall& call, ApplyPiece<T> apply, int64_t sample, int64_t begin, int64_t end) {
@@ -197,7 +222,9 @@ inline void noise(const NoiseCall& call, int threads) {
   const bool mixed = call.x.dtype != call.dtype || (call.fusion.other.data && call.fusion.other.dtype != call.dtype);
   with_dtype<Half, BFloat16>(mixed ? Dtype::float32 : call.dtype, [&](auto element) {
     using T = decltype(element);
-    const auto range = call.is_dense() ? dense_range<T> : strided_range<T>;
+    const bool sliced_runs = call.geometry.inner == 1 && call.x.strides[0] == 1 && !mixed &&
+                             lesser(call.geometry.repeat, call.x.sizes[0]) >= MathFor<T>::kWidth;
+    const auto range = call.is_dense() ? dense_range<T> : sliced_runs ? sliced_runs_range<T> : strided_range<T>;
     ApplyPiece<T> apply = apply_affine<T>;
     if (call.fusion.any()) {
       with_fusion(call.fusion, [&](auto activation, auto backward) {

@@ -49,6 +49,15 @@ class Reader {
     return piece;
   }
 
+  // Calls `body(row, length)` on each row, or part of one, among the next `count` elements. They must have the type T.
+  template <class Body>
+  DX_INLINE void each_row(int64_t count, Body body) {
+    const T* data = static_cast<const T*>(input_.data);
+    each_block(count, [&](int64_t start, int64_t row_stride, int64_t length, int64_t rows) __attribute__((always_inline)) {
+      for (int64_t row = 0; row < rows; ++row) body(data + start + row * row_stride, length);
+    });
+  }
+
  private:
   // Shorter rows are gathered, since the ragged end of each would cost more than the copy does.
   static constexpr int64_t kLongRow = 256;
@@ -78,23 +87,31 @@ class Reader {
     return scratch_;
   }
 
-  template <class S>
-  DX_INLINE void gather(S* __restrict to, int64_t count) {
-    const int64_t size = input_.sizes[0], stride = input_.strides[0];
-    const S* data = static_cast<const S*>(input_.data);
-    for (const S* end = to + count; to < end;) {
-      const int64_t length = lesser(size - index_[0], end - to);
-      // Whole rows that follow each other along the next dimension need no counting in between.
+  // Calls `body(start, row_stride, length, rows)`. Whole rows that follow each other come in one block.
+  template <class Body>
+  DX_INLINE void each_block(int64_t count, Body body) {
+    const int64_t size = input_.sizes[0];
+    while (count) {
+      const int64_t length = lesser(size - index_[0], count);
       int64_t rows = 1, row_stride = 0;
       if (length == size && input_.rank > 1) {
-        rows = lesser((end - to) / size, input_.sizes[1] - index_[1]);
+        rows = input_.sizes[1] - index_[1];
+        if (rows * size > count) rows = count / size;
         row_stride = input_.strides[1];
       }
-      copy_rows(data + row_start_ + index_[0] * stride, stride, row_stride, length, rows, to);
-      to += rows * length;
+      body(row_start_ + index_[0] * input_.strides[0], row_stride, length, rows);
+      count -= rows * length;
       if (rows > 1) index_[1] += rows - 1, row_start_ += (rows - 1) * row_stride;
       if ((index_[0] += length) == size) next_row();
     }
+  }
+
+  template <class S>
+  DX_INLINE void gather(S* __restrict to, int64_t count) {
+    each_block(count, [&](int64_t start, int64_t row_stride, int64_t length, int64_t rows) __attribute__((always_inline)) {
+      copy_rows(static_cast<const S*>(input_.data) + start, input_.strides[0], row_stride, length, rows, to);
+      to += rows * length;
+    });
   }
 
   template <class S>

@@ -54,7 +54,7 @@ struct DoubleMath {
 
   static DX_INLINE double reciprocal(double x) { return 1.0 / x; }
   static DX_INLINE double exp(double x) { return ::exp(x); }
-  static DX_INLINE double erfc(double x) { return ::erfc(x); }
+  static DX_INLINE double erfc(double x, double) { return ::erfc(x); }
 };
 
 template <class T>

@@ -18,11 +18,7 @@ cuda::Queue queue_for(const Tensor& first) {
   return {first.device_index(), uintptr_t(stream)};
 }
 
-void noise(py::handle x, py::handle out_object, py::handle key, py::handle terms, py::handle geometry,
-           py::handle fusion) {
-  const Tensor out(out_object, "the output");
-  NoiseCall call;
-  read_noise_call(out, x, key, terms, geometry, fusion, call);
+void noise(const Tensor& out, const NoiseCall& call) {
   if (!call.is_dense() || call.window.given) out.fail("needs inputs of its own layout and dtype, and a whole mask");
   cuda::noise(call, queue_for(out));
 }
@@ -46,7 +42,7 @@ void fold_in(py::handle keys_object, py::handle n, py::handle out) {
 PYBIND11_MODULE(_cuda, m) {
   using namespace dx;
   Torch::load();
-  m.def("noise", noise);
+  define_noise<noise>(m);
   m.def("fold_in", fold_in);
   define_dropconnect(
       m, [](const Tensor& x, const Connections& call, Partials out) { cuda::dropconnect(call, out, queue_for(x)); },

@@ -102,6 +102,28 @@ def why_direct_route_is_off() -> str | None:
     return "an ordinary tensor has dispatch keys that this release of dropout_ext does not know"
 
 
+_TensorGuards = _find("torch._C._dynamo.guards:TensorGuards")
+_dispatch_modes = _find("torch._C:_len_torch_dispatch_stack")
+_has_function_mode = _find("torch._C:_is_torch_function_mode_enabled")
+_CAN_RECOGNISE = not (missing or _why_closed)
+
+
+def recogniser_of(x: Tensor) -> Callable[[Any], bool]:
+    """For a plain ``x``, a test that passes only for tensors of the same kind, in the same state of this thread.
+
+    It compares the type, dtype, device, shape, strides and dispatch keys in one call, which takes a fraction of the
+    time of `is_plain`. It does not see modes, so ask `nothing_is_watching` too.
+    """
+    return _TensorGuards(x, dynamic_dims_sizes=[list(x.shape)], dynamic_dims_strides=[list(x.stride())]).check
+
+
+def nothing_is_watching() -> bool:
+    """Whether no compiler, mode or forward AD is active."""
+    return _CAN_RECOGNISE and not (
+        is_dynamo_compiling() or _dispatch_modes() or _has_function_mode() or forward_ad._current_level >= 0
+    )
+
+
 # ---- Operators and autograd
 
 OpOverload = _find("torch._ops:OpOverload")
@@ -127,7 +149,10 @@ def one_level_function(name: str, **methods: Callable[..., Any]) -> Callable[...
     base = getattr(torch.autograd.function, "_SingleLevelFunction", Function)  # else torch.func refuses it
     if hasattr(Function, "_compiled_autograd_key"):
         members["_compiled_autograd_key"] = staticmethod(Function._compiled_autograd_key)
-    return type(name, (base,), members).apply  # type: ignore[attr-defined]
+    function: Any = type(name, (base,), members)
+    if hasattr(function, "_backward_cls"):
+        function._backward_cls.apply = methods["backward"]  # spares each call a search for it
+    return function.apply
 
 
 def apply_at_this_level(apply: Callable[..., Any], *arguments: Any) -> Any:

@@ -22,7 +22,7 @@ _INSTRUCTION_SETS = ("baseline", "neon", "avx2", "avx512")
 _FORKED_WITHOUT_EXEC = 0x40  # a flag of a Linux process
 
 # The open `use_backend` blocks. They hold for the whole process, because backward has threads of its own.
-_forced: dict[object, str] = {}
+forced: dict[object, str] = {}
 
 
 class Kernel(NamedTuple):
@@ -93,10 +93,10 @@ def default_name(device: torch.device) -> str:
 
 
 @cache
-def _find(operator: str, device: torch.device, forced: str | None) -> Kernel | None:
-    if forced and (reason := why_unavailable(forced, device)):
-        raise RuntimeError(f"the {forced} backend cannot run on {device}: {reason}")
-    for name in [forced] if forced else _usable(device):
+def _find(operator: str, device: torch.device, only: str | None) -> Kernel | None:
+    if only and (reason := why_unavailable(only, device)):
+        raise RuntimeError(f"the {only} backend cannot run on {device}: {reason}")
+    for name in [only] if only else _usable(device):
         if run := getattr(load(name, device), operator, None):
             return Kernel(name, run)
     return None
@@ -104,7 +104,7 @@ def _find(operator: str, device: torch.device, forced: str | None) -> Kernel | N
 
 def kernel_for(operator: str, device: torch.device) -> Kernel | None:
     """The first kernel of this name among the device's backends, or in the forced one."""
-    return _find(operator, device, next(reversed(_forced.copy().values()), None) if _forced else None)
+    return _find(operator, device, next(reversed(forced.copy().values()), None) if forced else None)
 
 
 @contextmanager
@@ -121,8 +121,8 @@ def use_backend(name: str) -> Iterator[None]:
     if name not in NAMES:
         raise ValueError(f"backend has to be one of {NAMES}, but got {name!r}")
     token = object()
-    _forced[token] = name
+    forced[token] = name
     try:
         yield
     finally:
-        del _forced[token]
+        del forced[token]

@@ -7,7 +7,8 @@ from torch import Generator, Tensor
 from .._core.checks import check_count, check_strength, check_supported
 from .._core.layout import checked_dims
 from .._ops.noise_call import add_noise
-from ._overridable import overridable
+from .._ops.quick_noise import dims_from, no_dims
+from ._overridable import overridable, overridable_noise
 
 MC_KINDS = ("bernoulli", "alpha", "gaussian", "uniform", "gaussian_noise")
 
@@ -29,7 +30,7 @@ def _noise(
     return add_noise(input, kind, p, shared, inplace, key, generator)
 
 
-@overridable
+@overridable_noise("gaussian", no_dims)
 def gaussian_dropout(
     input: Tensor,
     p: float = 0.5,
@@ -44,7 +45,7 @@ def gaussian_dropout(
     return _noise(input, "gaussian", p, training, inplace, key, generator, shared_dims)
 
 
-@overridable
+@overridable_noise("uniform", no_dims)
 def uniform_dropout(
     input: Tensor,
     p: float = 0.25,
@@ -74,7 +75,7 @@ def gaussian_noise(
     return _noise(input, "gaussian_noise", std, training, inplace, key, generator, shared_dims)
 
 
-@overridable
+@overridable_noise("bernoulli", dims_from(1))
 def drop_path(
     input: Tensor,
     p: float = 0.5,

@@ -1,3 +1,5 @@
+"""What every public function does before its own work."""
+
 from collections.abc import Callable
 from functools import update_wrapper
 from typing import Any, TypeVar, cast
@@ -7,14 +9,14 @@ from torch.compiler import is_dynamo_compiling
 from torch.overrides import handle_torch_function, has_torch_function_unary
 
 from .._core.torch_private import never_compiled
+from .._ops.quick_noise import SharedDims, quick_noise
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 _RATES = ("p", "std", "dropout_p")
 
 
-def overridable(function: Function) -> Function:
-    """Lets tensor subclasses, FX proxies and torch function modes see the call, as PyTorch's functions do."""
+def _checked(function: Callable[..., Any], public: Callable[[], Any]) -> Callable[..., Any]:
     names = function.__code__.co_varnames
     first, rate = names[0], next(name for name in names if name in _RATES)
     at, eagerly = names.index(rate), never_compiled(function)
@@ -27,11 +29,42 @@ def overridable(function: Function) -> Function:
             if reads_rate_in_python and isinstance(args[at] if len(args) > at else kwargs.get(rate), Tensor):
                 return eagerly(*args, **kwargs)
         elif has_torch_function_unary(x):
-            return handle_torch_function(wrapper, (x,), *args, **kwargs)
+            return handle_torch_function(public(), (x,), *args, **kwargs)
         if not isinstance(x, Tensor):
             raise TypeError(f"{function.__name__}: {first} has to be a Tensor, but got {type(x).__name__}")
         return function(*args, **kwargs)
 
+    return _named_like(function, wrapper)
+
+
+def _named_like(function: Callable[..., Any], wrapper: Callable[..., Any]) -> Any:
     # Dynamo caches by code object, and would otherwise count every function's compilations against one limit.
     wrapper.__code__ = wrapper.__code__.replace(co_name=function.__name__)
-    return cast(Function, update_wrapper(wrapper, function))
+    return update_wrapper(wrapper, function)
+
+
+def overridable(function: Function) -> Function:
+    """Lets tensor subclasses, FX proxies and torch function modes see the call, as PyTorch's functions do."""
+    public: Any = _checked(function, lambda: public)
+    return cast(Function, public)
+
+
+def overridable_noise(kind: str, shared_dims: SharedDims) -> Callable[[Function], Function]:
+    """`overridable` for a function of ``(input, p, training, inplace)``, which tries `quick_noise` first."""
+
+    def decorate(function: Function) -> Function:
+        general = _checked(function, lambda: public)
+        default_p, default_training, _ = cast(tuple, function.__defaults__)
+
+        def public(
+            input: Any, p: Any = default_p, training: Any = default_training, inplace: Any = False, **options: Any
+        ) -> Any:
+            if training is True and inplace is False and not options:
+                out = quick_noise(input, kind, p, shared_dims)
+                if out is not None:
+                    return out
+            return general(input, p, training, inplace, **options)
+
+        return cast(Function, _named_like(function, public))
+
+    return decorate

@@ -11,7 +11,8 @@ from torch import Generator, Tensor
 from .._core.checks import check_p
 from .._core.layout import checked_dims
 from .._ops.noise_call import Stock, add_noise
-from ._overridable import overridable
+from .._ops.quick_noise import dims_from, no_dims
+from ._overridable import overridable_noise
 
 MODES = ("upscale_in_train", "downscale_in_infer")
 
@@ -21,7 +22,7 @@ def check_mode(mode: str) -> None:
         raise ValueError(f"mode has to be one of {MODES}, but got {mode!r}")
 
 
-@overridable
+@overridable_noise("bernoulli", no_dims)
 def dropout(
     input: Tensor,
     p: float = 0.5,
@@ -68,7 +69,7 @@ def _channel_noise(
     return add_noise(input, kind, p, tuple(range(mask_rank, rank)), inplace, key, generator, stock)
 
 
-@overridable
+@overridable_noise("bernoulli", {3: (2,)}.get)
 def dropout1d(
     input: Tensor,
     p: float = 0.5,
@@ -88,7 +89,7 @@ def dropout1d(
     return _channel_noise(input, "bernoulli", p, rank - 1, inplace, key, generator, F.dropout1d)
 
 
-@overridable
+@overridable_noise("bernoulli", {4: (2, 3)}.get)
 def dropout2d(
     input: Tensor,
     p: float = 0.5,
@@ -107,7 +108,7 @@ def dropout2d(
     return _channel_noise(input, "bernoulli", p, 2, inplace, key, generator, F.dropout2d)
 
 
-@overridable
+@overridable_noise("bernoulli", {5: (2, 3, 4)}.get)
 def dropout3d(
     input: Tensor,
     p: float = 0.5,
@@ -127,7 +128,7 @@ def dropout3d(
     return _channel_noise(input, "bernoulli", p, 2 if rank == 5 else 1, inplace, key, generator, F.dropout3d)
 
 
-@overridable
+@overridable_noise("alpha", no_dims)
 def alpha_dropout(
     input: Tensor,
     p: float = 0.5,
@@ -144,7 +145,7 @@ def alpha_dropout(
     return add_noise(input, "alpha", p, (), inplace, key, generator, F.alpha_dropout)
 
 
-@overridable
+@overridable_noise("alpha", dims_from(2))
 def feature_alpha_dropout(
     input: Tensor,
     p: float = 0.5,

@@ -11,7 +11,7 @@ class LeafModule(nn.Module):
     """
 
     def forward(self, input: Tensor) -> Tensor:
-        return self._call(input)
+        return self._compute(input) if type(input) is Tensor else self._call(input)
 
     def _compute(self, *inputs: Any) -> Tensor:
         raise NotImplementedError

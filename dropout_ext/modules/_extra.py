@@ -1,6 +1,7 @@
 """Modules for the noise that PyTorch has none for."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from torch import Tensor
 
@@ -18,6 +19,10 @@ class _ScalingNoise(LeafModule):
         check_strength(self._kind, p)
         self.p, self.inplace, self.shared_dims = p, inplace, tuple(shared_dims)
 
+    def _options(self) -> dict[str, Any]:
+        """None by default, so that the function can take its quick entry."""
+        return {"shared_dims": self.shared_dims} if self.shared_dims else {}
+
     def extra_repr(self) -> str:
         return f"p={self.p}, inplace={self.inplace}, shared_dims={self.shared_dims}"
 
@@ -31,7 +36,7 @@ class GaussianDropout(_ScalingNoise):
         super().__init__(p, inplace, shared_dims)
 
     def _compute(self, input: Tensor) -> Tensor:
-        return DF.gaussian_dropout(input, self.p, self.training, self.inplace, shared_dims=self.shared_dims)
+        return DF.gaussian_dropout(input, self.p, self.training, self.inplace, **self._options())
 
 
 class UniformDropout(_ScalingNoise):
@@ -43,7 +48,7 @@ class UniformDropout(_ScalingNoise):
         super().__init__(p, inplace, shared_dims)
 
     def _compute(self, input: Tensor) -> Tensor:
-        return DF.uniform_dropout(input, self.p, self.training, self.inplace, shared_dims=self.shared_dims)
+        return DF.uniform_dropout(input, self.p, self.training, self.inplace, **self._options())
 
 
 class GaussianNoise(LeafModule):

@@ -21,6 +21,8 @@ class Dropout(LeafModule, nn.Dropout):
 
     shared_dims = cast(tuple[int, ...], ())  # TorchScript cannot read that annotation
     mode = "upscale_in_train"
+    _stays_on = False
+    __constants__ = ["p", "inplace", "_stays_on"]  # noqa: RUF012 (TorchScript reads it)
 
     def __init__(
         self,
@@ -36,13 +38,16 @@ class Dropout(LeafModule, nn.Dropout):
         self.mode = mode
 
     def forward(self, input: Tensor) -> Tensor:
-        return F.dropout(input, self.p, self._is_on(), self.inplace) if is_scripting() else self._call(input)
-
-    def _is_on(self) -> bool:
-        return self.training
+        if is_scripting():
+            return F.dropout(input, self.p, self.training or self._stays_on, self.inplace)
+        else:
+            return self._compute(input) if type(input) is Tensor else self._call(input)
 
     def _compute(self, input: Tensor) -> Tensor:
-        return DF.dropout(input, self.p, self._is_on(), self.inplace, shared_dims=self.shared_dims, mode=self.mode)
+        on = self.training or self._stays_on
+        if self.shared_dims == () and self.mode == "upscale_in_train":
+            return DF.dropout(input, self.p, on, self.inplace)
+        return DF.dropout(input, self.p, on, self.inplace, shared_dims=self.shared_dims, mode=self.mode)
 
     def _has_extras(self) -> bool:
         return self.shared_dims != () or self.mode != "upscale_in_train"
@@ -60,15 +65,17 @@ class Dropout(LeafModule, nn.Dropout):
 class MCDropout(Dropout):
     """Dropout that stays on in eval mode."""
 
-    def _is_on(self) -> bool:
-        return True
+    _stays_on = True
 
 
 class Dropout1d(LeafModule, nn.Dropout1d):
     """``nn.Dropout1d`` on fused kernels."""
 
     def forward(self, input: Tensor) -> Tensor:
-        return F.dropout1d(input, self.p, self.training, self.inplace) if is_scripting() else self._call(input)
+        if is_scripting():
+            return F.dropout1d(input, self.p, self.training, self.inplace)
+        else:
+            return self._compute(input) if type(input) is Tensor else self._call(input)
 
     def _compute(self, input: Tensor) -> Tensor:
         return DF.dropout1d(input, self.p, self.training, self.inplace)
@@ -78,7 +85,10 @@ class Dropout2d(LeafModule, nn.Dropout2d):
     """``nn.Dropout2d`` on fused kernels."""
 
     def forward(self, input: Tensor) -> Tensor:
-        return F.dropout2d(input, self.p, self.training, self.inplace) if is_scripting() else self._call(input)
+        if is_scripting():
+            return F.dropout2d(input, self.p, self.training, self.inplace)
+        else:
+            return self._compute(input) if type(input) is Tensor else self._call(input)
 
     def _compute(self, input: Tensor) -> Tensor:
         return DF.dropout2d(input, self.p, self.training, self.inplace)
@@ -88,7 +98,10 @@ class Dropout3d(LeafModule, nn.Dropout3d):
     """``nn.Dropout3d`` on fused kernels."""
 
     def forward(self, input: Tensor) -> Tensor:
-        return F.dropout3d(input, self.p, self.training, self.inplace) if is_scripting() else self._call(input)
+        if is_scripting():
+            return F.dropout3d(input, self.p, self.training, self.inplace)
+        else:
+            return self._compute(input) if type(input) is Tensor else self._call(input)
 
     def _compute(self, input: Tensor) -> Tensor:
         return DF.dropout3d(input, self.p, self.training, self.inplace)
@@ -97,28 +110,33 @@ class Dropout3d(LeafModule, nn.Dropout3d):
 class AlphaDropout(LeafModule, nn.AlphaDropout):
     """``nn.AlphaDropout`` on fused kernels. Like that module, it ignores ``inplace``."""
 
-    def forward(self, input: Tensor) -> Tensor:
-        return F.alpha_dropout(input, self.p, self._is_on()) if is_scripting() else self._call(input)
+    _stays_on = False
+    __constants__ = ["p", "inplace", "_stays_on"]  # noqa: RUF012 (TorchScript reads it)
 
-    def _is_on(self) -> bool:
-        return self.training
+    def forward(self, input: Tensor) -> Tensor:
+        if is_scripting():
+            return F.alpha_dropout(input, self.p, self.training or self._stays_on)
+        else:
+            return self._compute(input) if type(input) is Tensor else self._call(input)
 
     def _compute(self, input: Tensor) -> Tensor:
-        return DF.alpha_dropout(input, self.p, self._is_on())
+        return DF.alpha_dropout(input, self.p, self.training or self._stays_on)
 
 
 class MCAlphaDropout(AlphaDropout):
     """Alpha dropout that stays on in eval mode."""
 
-    def _is_on(self) -> bool:
-        return True
+    _stays_on = True
 
 
 class FeatureAlphaDropout(LeafModule, nn.FeatureAlphaDropout):
     """``nn.FeatureAlphaDropout`` on fused kernels. Like that module, it ignores ``inplace``."""
 
     def forward(self, input: Tensor) -> Tensor:
-        return F.feature_alpha_dropout(input, self.p, self.training) if is_scripting() else self._call(input)
+        if is_scripting():
+            return F.feature_alpha_dropout(input, self.p, self.training)
+        else:
+            return self._compute(input) if type(input) is Tensor else self._call(input)
 
     def _compute(self, input: Tensor) -> Tensor:
         return DF.feature_alpha_dropout(input, self.p, self.training)
