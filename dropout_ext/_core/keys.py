@@ -136,6 +136,21 @@ def draw_key(x: Tensor, generator: Generator | None) -> Key:
     return _draw_on_gpu(x.device, generator)
 
 
+def last_position() -> int:
+    """What `position_of` the CPU was before this thread's latest `draw_key` there."""
+    return _scratch.draw_and_words[1][0]
+
+
+def position_of(device: torch.device) -> int:
+    """A number that stands for the state of the device's default generator. It leaves that state alone."""
+    if device.type == "cuda":
+        generator = torch.cuda.default_generators[device.index]
+        return hash((device.index, generator.initial_seed(), generator.get_offset()))
+    with torch_private.unobserved():
+        _scratch.draw_and_words[0](generator=torch.default_generator.clone_state())
+    return last_position()
+
+
 def _draw_on_gpu(device: torch.device, generator: Generator | None) -> Key:
     if torch.cuda.is_current_stream_capturing() or (generator is not None and generator.device.type != "cuda"):
         return _random_words(device, generator)

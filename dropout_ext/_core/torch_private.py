@@ -5,7 +5,9 @@ needs it, every call goes through the dispatcher instead.
 """
 
 import pkgutil
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import reduce
 from operator import or_
 from typing import Any, NoReturn
@@ -161,7 +163,102 @@ def apply_at_this_level(apply: Callable[..., Any], *arguments: Any) -> Any:
         return apply(*arguments)
 
 
+_no_dispatch_modes = _find("torch._C:_DisableTorchDispatch")
+_no_function_modes = _find("torch._C:DisableTorchFunction")
+_no_transforms = _find("torch._C:_DisableFuncTorch")
+
+
+@contextmanager
+def unobserved() -> Iterator[None]:
+    """Hides operators on ordinary tensors from modes and transforms."""
+    with _no_dispatch_modes(), _no_function_modes(), _no_transforms():
+        yield
+
+
+_graph_task = _find("torch._C:_current_graph_task_id")
+_running_node = _find("torch._C:_current_autograd_node")
+next_node_number = _find("torch._C._autograd:_get_sequence_nr")
+
+
+def inside_backward() -> bool:
+    return _graph_task() != -1
+
+
+def running_node_number() -> float:
+    """The number of the autograd node whose backward is running. A leaf's node counts as the newest."""
+    node = _running_node()
+    return float("inf") if node is None else node._sequence_nr()
+
+
+def after_backward(callback: Callable[[], object]) -> None:
+    """Calls ``callback`` when the running backward pass ends."""
+    find_now("torch.autograd:Variable._execution_engine.queue_callback")(callback)
+
+
+_top_saved_tensor_hooks = _find("torch._C._autograd:_top_saved_tensors_default_hooks")
+
+
+def may_be_checkpointed() -> bool:
+    """Inside an autograd Function, which turns forward AD off, or under hooks for saved tensors."""
+    return not is_forward_grad_enabled() or _top_saved_tensor_hooks(True) is not None
+
+
+def check_patch_is_possible() -> None:
+    """Raises `ChangedPyTorch` now, before any kernel of PyTorch's has been replaced."""
+    with unobserved():
+        inside_backward(), running_node_number(), next_node_number(), may_be_checkpointed(), running_compilation()
+
+
 # ---- The compiler
+
+_TracingContext = _find("torch._guards:TracingContext")
+
+
+def running_compilation() -> Any:
+    """An object that lives as long as this thread's current compilation does, or None."""
+    return getattr(_TracingContext, "try_get", _TracingContext)()
+
+
+def _dynamo_output() -> Any:
+    """What Dynamo is building in this thread, or None if something else is compiling."""
+    if "torch._dynamo" not in sys.modules:
+        return None
+    translator = getattr(find_now("torch._dynamo.symbolic_convert:tls"), "current_tx", None)
+    return translator and translator.output
+
+
+def guard_compiled_code(holds: Callable[[], bool], description: str) -> None:
+    """Makes the code that Dynamo is compiling run only while ``holds()``, and compile again otherwise."""
+
+    def add_guard(builder: Any, guard: Any) -> None:
+        builder.guard_manager.root.add_lambda_guard(lambda *_: holds(), [description], None)
+
+    if _dynamo_output():
+        source = find_now("torch._dynamo.source:GlobalStateSource")()
+        running_compilation().guards_context.dynamo_guards.add(source.make_guard(add_guard))
+
+
+def _depends_on_more_than_this_graph() -> None:
+    pass
+
+
+def keep_out_of_graph_cache() -> None:
+    """AOTAutograd caches by Dynamo's graph alone, but not a graph that calls a function unknown to it."""
+    if output := _dynamo_output():
+        output.root_tracer.create_node("call_function", _depends_on_more_than_this_graph, (), {})
+
+
+def discard_compiled_code() -> None:
+    if "torch._dynamo" in sys.modules:
+        find_now("torch._dynamo:reset_code_caches")()
+
+
+def wrap_compiler_kernels(operator: Any, wrap: Callable[[Any], Any]) -> None:
+    """Wraps the Python kernels that stand in for the operator's composite one while PyTorch compiles."""
+    for key in (torch.DispatchKey.Autograd, torch.DispatchKey.CompositeImplicitAutograd):
+        if key in operator.py_kernels:
+            operator.py_kernels[key] = wrap(operator.py_kernels[key])
+    operator._dispatch_cache.clear()
 
 
 def has_memory_budget() -> bool:
@@ -181,6 +278,26 @@ def traced_node(x: Tensor) -> torch.fx.Node | None:
         x = x.from_functional()
     slot = find_now("torch.fx.experimental.proxy_tensor:get_proxy_slot")(x, mode.tracer, None)
     return slot and slot.proxy.node
+
+
+def rewrite_random_masks(applies: Callable[[torch.fx.Node], bool], mask_of: Callable[..., Tensor]) -> None:
+    """Has Inductor replace each ``rand(size) > p`` that ``applies`` accepts by ``mask_of(size, p)``.
+
+    That happens after Inductor has looked for attention, and before it writes its own random numbers.
+    """
+    matcher, aten = find_now("torch._inductor.pattern_matcher"), torch.ops.aten
+    passes = find_now("torch._inductor.fx_passes.replace_random:patterns")
+
+    def accepts(match: Any) -> bool:
+        drawn = match.args[0]
+        return getattr(drawn, "target", None) is aten.rand.default and len(drawn.users) == 1 and applies(match.nodes[0])
+
+    def replace(match: Any, drawn: torch.fx.Node, p: float) -> None:
+        match.replace_by_example(mask_of, [drawn.args[0], p], run_functional_passes=False)
+        match.graph.erase_node(drawn)
+
+    pattern = matcher.CallFunction(aten.gt.Scalar, matcher.Arg(), matcher.Arg())
+    matcher.register_graph_pattern(pattern, accepts, pass_dict=passes)(replace)
 
 
 # `torch.compiler.disable`, but without importing Dynamo until the function is called.

@@ -14,6 +14,7 @@ from .._core.layout import Dims, Walk, choose_walk, fits, in_order, layout_of, m
 from .._core.noise_kinds import gradient_kind, noise_of
 from .._core.primitive import is_compiled, is_exported, kept_whole, key_tensor
 from .._core.torch_private import inside_forward_ad, inside_torch_func, is_plain, is_plain_tensor
+from .attention_rewrite import is_attention_weights, left_for_inductor
 from .noise import NOISE, write_noise
 
 # PyTorch's function for the same noise, called as (input, p, training, inplace).
@@ -62,6 +63,8 @@ def traced_noise(
     """The route for calls that are not plain. Without a key it draws one."""
     if isinstance(count := x.numel(), int) and count == 0:
         return x
+    if compiled and key is None and (kind, shared, sampled) == ("bernoulli", (), False) and is_attention_weights(x):
+        return left_for_inductor(x, p)
     walk, restore = choose_walk(x.shape, order_of(x), tuple(shared), sampled, keyed, False)
     key = draw_key_tensor(x.device, None, compiled) if key is None else key
     if compiled and _has_small_mask(x, walk) and not (inside_torch_func() or inside_forward_ad()):

@@ -20,7 +20,7 @@ from .._core import stream as _stream
 from .._core.checks import check_p, why_unsupported
 from .._core.keys import check_key, signed
 from .._core.layout import order_of
-from .._patch import OPERATORS
+from .._patch.overrides import DROPOUTS as OPERATORS
 from . import _keyed
 from ._operators import Operator, operator_of
 from ._state import SavedState
@@ -158,8 +158,8 @@ class Interception:
         base = name.removesuffix("_")
         if not (key := self._visit(base, p, training)):
             return x
-        kind, channels = OPERATORS[base]
-        out = self._noise(x, key(0), kind, p, tuple(range(2, x.dim())) if channels else ())
+        kind, shared = OPERATORS[base]
+        out = self._noise(x, key(0), kind, p, shared(x.dim()) or ())
         if name == base:
             return out
         self._state.before_write(x)

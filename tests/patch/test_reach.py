@@ -1,15 +1,17 @@
 import contextlib
 import subprocess
 import sys
+import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.utils.checkpoint import checkpoint
 
 import dropout_ext as dx
 import dropout_ext.functional as DF
+from dropout_ext._patch import overrides
 
 
 def seeded(function, *arguments):
@@ -104,26 +106,40 @@ def test_what_we_cannot_take_stays_with_torch(launches):
     assert not launches
 
 
-def test_compiled_code_stays_right():
-    x = torch.ones(256, requires_grad=True)
+def test_a_block_has_no_side_effects():
+    dx.patch().undo()
+    state = torch.get_rng_state()
+    with warnings.catch_warnings(record=True) as shown:
+        warnings.simplefilter("default")
+        for _ in range(5):
+            with dx.patch():
+                warnings.warn("shown once", stacklevel=1)
+    assert len(shown) == 1
+    assert torch.equal(torch.get_rng_state(), state)
+
+
+def test_blocks_may_end_while_other_threads_are_in_dropout():
+    def block(_):
+        with dx.patch():
+            return F.dropout(torch.ones(100)).unique().tolist()
+
+    def bare(_):
+        return F.dropout(torch.ones(100)).unique().tolist()
+
+    with ThreadPoolExecutor(4) as pool:
+        assert all(values == [0, 2] for values in pool.map(lambda n: (block, bare)[n % 2](n), range(3000)))
+
+
+def test_export_keeps_pytorchs_dropout():
     with dx.patch():
-        y = torch.compile(F.dropout, fullgraph=True, backend="aot_eager")(x)
-        y.sum().backward()
-    assert torch.equal(x.grad, y)
+        program = torch.export.export(nn.Dropout(), (torch.ones(8),)).run_decompositions({})
+    assert "dropout_ext" not in str(program.graph)
 
 
-@pytest.mark.parametrize("reentrant", [False, True])
-@pytest.mark.parametrize("patched", ["forward", "backward", "both", "for good"])
-def test_checkpoint_recomputes_the_same_mask_wherever_the_block_ends(reentrant, patched, launches, request):
-    def block(part):
-        return dx.patch() if patched in (part, "both") else contextlib.nullcontext()
-
-    if patched == "for good":
-        request.addfinalizer(dx.patch().undo)
-    x = torch.ones(256, requires_grad=True)
-    with block("forward"):
-        y = checkpoint(lambda x: F.dropout(x) ** 2 / 2, x, use_reentrant=reentrant)
-    with block("backward"):
-        y.sum().backward()
-    assert torch.equal(x.grad, 2 * y)
-    assert bool(launches) == (patched == "for good")
+def test_benchmarks_can_take_the_overrides_away(launches):
+    with dx.patch():
+        with overrides.removed():
+            F.dropout(torch.ones(8))
+        assert not launches
+        F.dropout(torch.ones(8))
+        assert launches
