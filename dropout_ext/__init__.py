@@ -7,7 +7,7 @@ from ._ops.fold_in import fold_in
 from ._patch import patch
 from ._propagate import dropconnect_inference, propagate_moments
 from .backends import use_backend
-from .mc import MCPredictor, enable_dropout_only, mc_dropout_predict
+from .mc import MCPredictor, batch_bald, enable_dropout_only, mc_dropout_predict
 from .modules._extra import DropPath, FusedDropout, GaussianDropout, GaussianNoise, UniformDropout
 from .modules._linear import DropConnectLinear, FastDropoutLinear
 from .modules._standard import (
@@ -39,6 +39,7 @@ __all__ = [
     "MCDropout",
     "MCPredictor",
     "UniformDropout",
+    "batch_bald",
     "convert",
     "dropconnect_inference",
     "enable_dropout_only",

@@ -6,9 +6,10 @@ needs it, every call goes through the dispatcher instead.
 
 import pkgutil
 import sys
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import reduce
+from functools import cache, reduce
 from operator import or_
 from typing import Any, NoReturn
 
@@ -302,6 +303,211 @@ def rewrite_random_masks(applies: Callable[[torch.fx.Node], bool], mask_of: Call
 
 # `torch.compiler.disable`, but without importing Dynamo until the function is called.
 never_compiled = _find("torch._compile:_disable_dynamo")
+
+
+# ---- Watching a model
+
+pytree = _find("torch.utils._pytree")
+_TorchDispatchMode = _find("torch.utils._python_dispatch:TorchDispatchMode")
+_push_mode = _find("torch._C:_push_on_torch_dispatch_stack")
+_pop_mode = _find("torch._C:_pop_torch_dispatch_stack")
+_exclude_keys = _find("torch._C:_ExcludeDispatchKeyGuard")
+_force_keys = _find("torch._C:_ForceDispatchKeyGuard")
+_excluded_keys = _find("torch._C:_dispatch_tls_local_exclude_set")
+_state_outside_mode = _find("torch._C:_RestorePythonTLSSnapshot")
+_has_kernel = _find("torch._C:_dispatch_has_kernel_for_dispatch_key")
+_any_autocast = _find("torch._C:_is_any_autocast_enabled")
+_storage_users = _find("torch._C:_storage_Use_Count")
+_tell_guards_of_mode = _find("torch._C._dynamo.guards:set_is_in_mode_without_ignore_compile_internals")
+_frames = _find("torch._C._dynamo.eval_frame")
+no_autocast = _find("torch._C:_DisableAutocast")
+no_torch_function = _find("torch._C:_disabled_torch_function_impl")
+# Takes a tensor's storage from it. Whatever then asks for its memory gets this error, until its `data` is set.
+hide_storage = _find("torch._C:_set_storage_access_error_msg")
+
+
+@cache
+def _mode_class() -> type:
+    def __torch_dispatch__(self: Any, op: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        return self.handler(op, args, kwargs or {})
+
+    if isinstance(_TorchDispatchMode, _Missing) or isinstance(_frames, _Missing):
+        _Missing("dispatch modes")()
+    # Dynamo has to leave the handler alone. PyTorch's own way to say so would import Dynamo, which takes seconds.
+    skip = _frames._FrameAction.SKIP
+    _frames.set_code_exec_strategy(__torch_dispatch__.__code__, _frames._FrameExecStrategy(skip, skip))
+    members = {"__torch_dispatch__": __torch_dispatch__, "_should_skip_dynamo": classmethod(lambda _: False)}
+    return type("Watcher", (_TorchDispatchMode,), members | {"supports_higher_order_operators": True})
+
+
+def mode_for(handler: Callable[[Any, tuple, dict], Any]) -> Any:
+    mode = _mode_class()()
+    mode.handler = handler
+    return mode
+
+
+def with_mode(mode: Any, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """A mode's own ``with`` block would set flags that all threads share."""
+    _push_mode(mode)
+    try:
+        return function(*args, **kwargs)
+    finally:
+        _pop_mode(None)
+
+
+def without_mode(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    mode = _pop_mode(None)
+    try:
+        return function(*args, **kwargs)
+    finally:
+        _push_mode(mode)
+
+
+class ThreadState:
+    """This thread's state before a pass, to which `restore` returns it from any point in the pass."""
+
+    def __init__(self) -> None:
+        self._keys, self._modes, self._grad = (
+            (_keys_of_thread(), _excluded_keys()),
+            _dispatch_modes(),
+            torch.is_grad_enabled(),
+        )
+
+    def watch(self, mode: Any, function: Callable[[], Any]) -> Any:
+        """Runs the function below autograd, where dropout, attention and RNNs reach a mode whole, and uncompiled."""
+        torch.set_grad_enabled(False)
+        _tell_guards_of_mode(True)
+        _eager_threads.add(self)
+        with below_autograd(), _exclude_keys(torch.DispatchKeySet(torch.DispatchKey.ADInplaceOrView)):
+            return with_mode(mode, function)
+
+    def with_autograd(self) -> Any:
+        """A context for the mode's handler, in which operators are recorded for backward after all."""
+        return _force_keys(*self._keys)
+
+    def restore(self) -> None:
+        while _dispatch_modes() > self._modes:
+            _pop_mode(None)
+        _tell_guards_of_mode(self._modes > 0)
+        _eager_threads.remove(self)
+        torch.set_grad_enabled(self._grad)
+
+
+class _EagerThreads:
+    """Dynamo skips a function that it meets under a mode. Before torch 2.14 it then skipped that function for good.
+
+    On those releases compiling is therefore paused, in every thread, for as long as any pass runs.
+    """
+
+    def __init__(self) -> None:
+        self._is_needed, self._lock = torch.__version__ < "2.14", threading.Lock()
+        self._users: set[object] = set()
+        self._pause: Any = None
+
+    def add(self, user: object) -> None:
+        if self._is_needed and "torch._dynamo" in sys.modules:
+            with self._lock:
+                self._users.add(user)
+                if self._pause is None:
+                    self._pause = find_now("torch._dynamo.eval_frame")._stance
+                    torch.compiler.set_stance("force_eager")
+
+    def remove(self, user: object) -> None:
+        if self._users or self._pause:
+            with self._lock:
+                self._users.discard(user)
+                if not self._users and self._pause is not None:
+                    find_now("torch._dynamo.eval_frame")._stance, self._pause = self._pause, None
+
+
+_eager_threads = _EagerThreads()
+
+
+def autocast_dtypes_outside_mode() -> dict[str, torch.dtype]:
+    """For a mode's handler, in which autocast always looks off: the dtype for each device type that has it on."""
+    with _state_outside_mode():
+        devices = [name for name in ("cpu", "cuda") if torch.is_autocast_enabled(name)] if _any_autocast() else []
+    return {name: torch.get_autocast_dtype(name) for name in devices}
+
+
+def has_kernel(op: Any, key: str) -> bool:
+    try:
+        return _has_kernel(op.name(), key)
+    except RuntimeError as error:  # TorchScript has operators that the dispatcher does not know
+        if isinstance(error, ChangedPyTorch):
+            raise
+        return False
+
+
+def decompose(op: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Runs a composite operator's own C++."""
+    return op._op_dk(torch.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+
+
+def tensors_on(storage: Any) -> int:
+    """How many tensors share the storage."""
+    return _storage_users(storage._cdata) - 1
+
+
+def register_container(kind: type, flatten: Callable[..., Any], unflatten: Callable[..., Any], name: str) -> None:
+    """Lets ``torch.export`` and ``torch.func`` see the tensors in a class of ours."""
+
+    def with_keys(value: Any) -> tuple[list, Any]:
+        tensors, context = flatten(value)
+        return [(pytree.SequenceKey(index), x) for index, x in enumerate(tensors)], context
+
+    if not isinstance(pytree, _Missing):
+        pytree.register_pytree_node(kind, flatten, unflatten, serialized_type_name=name, flatten_with_keys_fn=with_keys)
+
+
+def children(module: torch.nn.Module) -> Any:
+    return module._modules
+
+
+def eager_call(module: torch.nn.Module) -> Callable[..., Any]:
+    """The module's call with its hooks, but not compiled."""
+    return module._call_impl
+
+
+def route_calls(table: dict[str, Any], call: Callable[..., Any]) -> None:
+    """Makes the module whose ``__dict__`` this is hand each of its calls to ``call``."""
+    table["_compiled_call_impl"] = call
+
+
+def uncompiled(module: torch.nn.Module) -> torch.nn.Module | None:
+    """The module inside, if this one came from ``torch.compile``."""
+    return module._modules.get("_orig_mod") if isinstance(module._modules, dict) else None
+
+
+def is_uninitialised(table: dict[str, Any]) -> bool:
+    """Whether this is the ``__dict__`` of a lazy module that has not run yet."""
+    return "_initialize_hook" in table
+
+
+def has_forward_hooks(module: torch.nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
+def onednn_weight(weight: Tensor) -> Tensor:
+    """A linear layer's weight, packed for `onednn_linear`."""
+    return find_now("torch:ops.mkldnn._reorder_linear_weight")(weight, 1024)
+
+
+def onednn_linear(x: Tensor, packed: Tensor, bias: Tensor | None) -> Tensor:
+    # Its fused ReLU is left unused, because it turns NaN into 0.
+    return torch.ops.mkldnn._linear_pointwise(x, packed, bias, "none", [], "")
+
+
+def fake_with_free_batch(tensors: list[Tensor], is_batched: list[bool]) -> tuple[list[Tensor], Callable[[], list[str]]]:
+    """Fake tensors that share a symbolic first size, and a function that lists what has been assumed of it since."""
+    shapes = find_now("torch.fx.experimental.symbolic_shapes")
+    sizes = shapes.ShapeEnv()
+    mode = find_now("torch._subclasses:FakeTensorMode")(allow_non_fake_inputs=True, shape_env=sizes)
+    fakes = []
+    for x, batched in zip(tensors, is_batched, strict=True):
+        dims = [shapes.DimDynamic.DUCK if batched and dim == 0 else shapes.DimDynamic.STATIC for dim in range(x.dim())]
+        fakes.append(mode.from_tensor(x, symbolic_context=shapes.StatelessSymbolicContext(dims)))
+    return fakes, lambda: [str(guard.expr) for guard in sizes.guards]
 
 
 # ---- GPUs

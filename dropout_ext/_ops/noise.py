@@ -18,6 +18,7 @@ from .._core.keys import Key, key_beside
 from .._core.layout import Dims, Layout, Walk, empty_in_order, fits, layout_of, mask_shape
 from .._core.noise_kinds import Noise, gradient_kind, noise_of
 from .._core.primitive import Primitive, batch_first
+from .._core.torch_private import is_plain
 from ..backends import Kernel, kernel_for
 
 _VALUES_ALONE = {"gain": 0.0, "gain_z": 0.0, "shift": 0.0, "shift_z": 1.0}
@@ -116,14 +117,24 @@ class NoiseOperator(Primitive):
         return self(x.flatten(0, 1), keys.flatten(0, 1), kind, p, order, shared, True, window).unflatten(0, x.shape[:2])
 
     def over_samples(
-        self, count: int, dims: Sequence[Any], x: Tensor, key: Key, kind: str, p: float, *walk: Any
+        self,
+        count: int,
+        dims: Sequence[Any],
+        x: Tensor,
+        key: Key,
+        kind: str,
+        p: float,
+        *walk: Any,
+        overwrite: bool = False,
     ) -> Any:
+        """With ``overwrite``, the caller has no more use for ``x``."""
         order, shared, sampled, window = walk
         if sampled:
             return super().over_samples(count, dims, x, key, kind, p, *walk)
-        return self(
-            batch_first(x, dims[0], count), key, kind, p, *_for_samples(len(order), order, shared, window, count)
-        )
+        x, walk = batch_first(x, dims[0], count), _for_samples(len(order), order, shared, window, count)
+        if overwrite and is_plain(x) and fits(x, (layout := layout_of(x.shape, *walk)).strides):
+            return write_noise(x, key, noise_of(kind, p), layout, x)
+        return self(x, key, kind, p, *walk)
 
 
 NOISE = NoiseOperator()

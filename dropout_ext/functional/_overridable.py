@@ -1,5 +1,6 @@
 """What every public function does before its own work."""
 
+import threading
 from collections.abc import Callable
 from functools import update_wrapper
 from typing import Any, TypeVar, cast
@@ -13,12 +14,21 @@ from .._ops.quick_noise import SharedDims, quick_noise
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-_RATES = ("p", "std", "dropout_p")
+RATES = ("p", "std", "dropout_p")
+
+
+class _Observer(threading.local):
+    """While this thread runs a model to find its dropout, our functions hand each call to `call`."""
+
+    call: Callable[[Callable[..., Any], tuple, dict[str, Any]], Any] | None = None
+
+
+observer = _Observer()
 
 
 def _checked(function: Callable[..., Any], public: Callable[[], Any]) -> Callable[..., Any]:
     names = function.__code__.co_varnames
-    first, rate = names[0], next(name for name in names if name in _RATES)
+    first, rate = names[0], next(name for name in names if name in RATES)
     at, eagerly = names.index(rate), never_compiled(function)
     reads_rate_in_python = function.__annotations__[rate] is float
 
@@ -32,6 +42,8 @@ def _checked(function: Callable[..., Any], public: Callable[[], Any]) -> Callabl
             return handle_torch_function(public(), (x,), *args, **kwargs)
         if not isinstance(x, Tensor):
             raise TypeError(f"{function.__name__}: {first} has to be a Tensor, but got {type(x).__name__}")
+        if not is_dynamo_compiling() and (observe := observer.call) is not None:
+            return observe(function, args, kwargs)
         return function(*args, **kwargs)
 
     return _named_like(function, wrapper)

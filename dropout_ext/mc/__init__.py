@@ -1,12 +1,22 @@
 """Monte Carlo dropout on a whole model.
 
-A `Pass` runs the model once and swaps each dropout for a keyed one, as a `Plan` directs. Its `Tape` keeps the
-operators that depend on a key, and `Replay` runs those for the other samples, a chunk at a time.
+A prediction means a plain loop: one pass for each sample, each on its own copy of the inputs, with the dropout that
+``model.train()`` runs and all else in eval mode. `_sites` finds that dropout, and `_sampling` gives the loop's samples
+in less time wherever that is safe.
 """
 
+from ._batch_bald import batch_bald
 from ._enable import enable_dropout_only
 from ._explanation import Explanation, Site
 from ._prediction import Prediction
 from ._predictor import MCPredictor, mc_dropout_predict
 
-__all__ = ["Explanation", "MCPredictor", "Prediction", "Site", "enable_dropout_only", "mc_dropout_predict"]
+__all__ = [
+    "Explanation",
+    "MCPredictor",
+    "Prediction",
+    "Site",
+    "batch_bald",
+    "enable_dropout_only",
+    "mc_dropout_predict",
+]

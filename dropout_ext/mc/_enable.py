@@ -4,41 +4,43 @@ from typing import Any, TypeVar
 
 from torch import nn
 
-from ..modules._extra import GaussianNoise
-from ._pass import Inputs
-from ._plan import Plan, is_dropout_class
+from ..modules._extra import DropPath, GaussianNoise
+from ..modules._noisy_weights import NoisyWeights
+from ._sites.passes import DROPOUT_LAYERS, Call
+from ._sites.search import search
 
 Model = TypeVar("Model", bound=nn.Module)
 
-# In eval mode, an encoder layer takes a fused path that skips its dropout modules.
-_HAVE_DROPOUT_INSIDE = (nn.MultiheadAttention, nn.RNNBase, nn.TransformerEncoderLayer)
-
-
-def _gates_dropout(module: nn.Module) -> bool:
-    known = (nn.modules.dropout._DropoutNd, GaussianNoise, *_HAVE_DROPOUT_INSIDE)
-    return isinstance(module, known) or (is_dropout_class(module) and not module._modules)
-
 
 def enable_dropout_only(model: Model, /, *example_args: Any, **example_kwargs: Any) -> Model:
-    """Puts the model in eval mode, except for the modules that switch dropout on, and returns it.
+    """Puts the model in eval mode, except for the modules that switch dropout on. ``model.eval()`` undoes it.
 
-    These are dropout modules, ``MultiheadAttention``, RNNs and ``TransformerEncoderLayer``. Given example inputs,
-    it also finds modules that call dropout or attention as a function, as those of Hugging Face and timm do.
-    Stochastic depth stays off. ``model.eval()`` undoes it.
+    Without example inputs it knows PyTorch's dropout modules, ours, ``MultiheadAttention``, RNNs and encoder layers.
+    With them, it also finds modules that call dropout as a function or write it by hand, as those of Hugging Face and
+    timm do. Stochastic depth stays off.
+
+    Returns:
+        The model.
+
+    Example:
+        >>> model = dx.enable_dropout_only(torch.nn.TransformerEncoderLayer(8, 2))
+        >>> samples = torch.stack([model(torch.ones(3, 1, 8)) for _ in range(10)])
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model has to be an nn.Module, but got {type(model).__name__}")
-    modules = dict(model.named_modules())
-    gates = {name for name, module in modules.items() if _gates_dropout(module)}
+    known = (*DROPOUT_LAYERS, GaussianNoise, NoisyWeights)
+    on = {module for module in model.modules() if isinstance(module, known) and not isinstance(module, DropPath)}
     if example_args or example_kwargs:
-        plan = Plan("all", stochastic_depth=False, may_force=False)
-        result = plan.run(Inputs(model, modules, example_args, example_kwargs, lambda output: output), [0, 0], 0)
-        if not result.tape.keys:
+        call = Call(model, example_args, example_kwargs)
+        # A flag is on or off for all the code that reads it, so reads are tried a module at a time.
+        plan, result = search(call, group=lambda read: read.module)
+        if not any(visit.is_on for visit in result.visits.all):
             raise RuntimeError("no dropout runs in this model on these inputs")
-        gates |= plan.gates
-    elif not gates:
+        on |= {call.modules[read.module] for read, is_on in plan.answers.items() if is_on}
+        on -= {call.modules[name] for name in call.left_in_eval or ()}
+    elif not on:
         raise RuntimeError("the model has no dropout module; pass example inputs to find dropout functions")
     model.eval()
-    for name in gates:
-        modules[name].training = True
+    for module in on:
+        module.training = True
     return model

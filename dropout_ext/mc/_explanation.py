@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ._plan import Plan
 from ._sampler import Draws
 
 
@@ -17,30 +16,34 @@ class Site(NamedTuple):
     note: str  # why it is off, or how often it is sampled
 
 
-def sites_of(plan: Plan, draws: Draws) -> tuple[Site, ...]:
-    sites = []
-    for name, known in plan.sites.items():
-        visits = [visit for visit in draws.first.trail.visits if visit.site == name]
-        rate = next((visit.rate for visit in visits if visit.training and name not in plan.off), known.rate)
-        sampled = sum(visit.sampled for visit in visits)
-        if sampled:
-            note = f"{sampled} of {len(visits)} calls" if len(visits) > 1 else ""
-        elif rate == 0:
+def sites_of(draws: Draws) -> tuple[Site, ...]:
+    sites, first, plan = [], draws.first, draws.plan
+    order = {visit.site: index for index, visit in reversed(list(enumerate(first.visits.all)))}
+    for name, known in sorted(plan.seen.items(), key=lambda item: order.get(item[0], len(order))):
+        if known.kind == "attention" and not known.is_live:
+            continue  # attention has no training argument, so without a rate it is no site at all
+        visits = [visit for visit in first.visits.all if visit.site == name and visit.kind == known.kind]
+        # A draw that the pass has made is sampled, whatever it is for.
+        on = [v for v in visits if v.rate is None or (v.is_on and plan.last in (None, (name, v.turn)))]
+        if on and not draws.reaches_output(on):
+            on, note = [], "the output does not use it"
+        elif on:
+            note = f"{len(on)} of {len(visits)} calls" if len(visits) > 1 else ""
+        elif known.rate == 0:
             note = "its rate is 0"
         else:
-            note = plan.off.get(name, "not the last" if visits else "not reached by this call")
-        sites.append(Site(name, known.kind, rate, bool(sampled), note))
+            note = known.why_off or ("not the last" if visits and plan.last else "only training reaches it")
+        sites.append(Site(name, known.kind, known.rate, bool(on), note))
     return tuple(sites)
 
 
-def batching_of(draws: Draws, unbatched: set) -> str:
+def batching_of(draws: Draws) -> str:
     if not draws.is_random():
         return "No site changes the output, so there is nothing to sample."
     if draws.why_looped or draws.replay is None:
         return f"The whole model runs once a sample, because {draws.why_looped}."
-    steps = draws.replay.steps
-    text = f"The model runs once. {len(steps)} operators depend on a mask and run in chunks of {draws.chunk_size}."
-    looped = sorted({step.name for step in steps if step.op in unbatched})
+    steps, looped = draws.replay.operators, sorted(draws.replay.looped)
+    text = f"The model runs once. {steps} operators depend on a mask and run in chunks of {draws.chunk_size}."
     return f"{text} Within a chunk, these run once a sample: {', '.join(looped)}." if looped else text
 
 

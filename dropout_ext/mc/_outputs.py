@@ -4,12 +4,15 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch import Tensor
-from torch.utils._pytree import keystr, tree_flatten_with_path
+
+from .._core.torch_private import pytree
 
 Selector = int | str | Callable[[Any], Any] | None
 
 
-def selected(output: Any, selector: Selector) -> Any:
+def selected(output: Any, selector: Selector | Mapping[str, Selector]) -> Any:
+    if isinstance(selector, Mapping):
+        return {name: selected(output, own) for name, own in selector.items()}
     if selector is None:
         return output
     if callable(selector):
@@ -29,7 +32,7 @@ def one_tensor(output: Any, selector: Selector) -> Tensor:
     output = selected(output, selector)
     if not isinstance(output, Tensor):
         logits = output.get("logits") if isinstance(output, Mapping) else getattr(output, "logits", None)
-        leaves = [x for _, x in tree_flatten_with_path(output)[0]] if logits is None else [logits]
+        leaves = [x for _, x in pytree.tree_flatten_with_path(output)[0]] if logits is None else [logits]
         candidates = [x for x in leaves if isinstance(x, Tensor) and x.is_floating_point()]
         if len(candidates) != 1:
             raise ValueError(
@@ -42,6 +45,6 @@ def one_tensor(output: Any, selector: Selector) -> Tensor:
 
 
 def _described(output: Any) -> str:
-    leaves = tree_flatten_with_path(output)[0]
-    parts = [f"{keystr(path)} of shape {tuple(x.shape)}" for path, x in leaves if isinstance(x, Tensor)]
+    leaves = pytree.tree_flatten_with_path(output)[0]
+    parts = [f"{pytree.keystr(path)} of shape {tuple(x.shape)}" for path, x in leaves if isinstance(x, Tensor)]
     return f"a {type(output).__name__}" + (f" with {', '.join(parts[:8])}" if parts else "")

@@ -1,11 +1,18 @@
 """The summary of a model's samples."""
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
+
+from .._core.torch_private import register_container
+
+
+def _each(function: Callable[..., Tensor], value: Any, *others: Any) -> Any:
+    """Applies the function to a tensor, or to each of a list of them."""
+    return function(value, *others) if isinstance(value, Tensor) else [function(x, *others) for x in value]
 
 
 @dataclass(frozen=True, eq=False)
@@ -13,18 +20,29 @@ class Prediction:
     """Statistics over the samples: of probabilities, or for regression of the output itself.
 
     Entropies are in nats. They and the variation ratio have the output's shape without the class dimension, or
-    for a multi-label task one entry a label.
+    for a multi-label task one entry a label. If a loader's outputs differ in shape, each statistic is a list with one
+    tensor for each example.
     """
 
-    samples: int
+    samples: Any  # how many were drawn; with keep_samples=True, the samples themselves along dimension 0
     mean: Tensor
     std: Tensor  # with divisor samples - 1
     _scores: tuple[Tensor, ...] = ()  # entropy, expected entropy, mutual information, variation ratio
+    quantiles: Tensor | None = None  # along dimension 0, if they were asked for
+    _standard_error: Tensor | None = None  # where a tolerance has stopped batches at different counts
+
+    @property
+    def samples_used(self) -> int:
+        """How many samples were drawn. For a loader with a tolerance, it is the most that any batch took."""
+        kept = self.samples
+        return kept if isinstance(kept, int) else len(kept if isinstance(kept, Tensor) else kept[0])
 
     @property
     def standard_error(self) -> Tensor:
         """Of `mean`: how far it may be from its value for unlimited samples."""
-        return self.std / math.sqrt(self.samples)
+        return (
+            _each(torch.div, self.std, self.samples_used**0.5) if self._standard_error is None else self._standard_error
+        )
 
     @property
     def entropy(self) -> Tensor:
@@ -50,10 +68,10 @@ class Prediction:
         """For regression: the deviation of a new observation, given the variance of its noise (1 / tau)."""
         if not bool((torch.as_tensor(noise_variance) >= 0).all()):
             raise ValueError(f"noise_variance cannot be negative, but got {noise_variance}")
-        return (self.std.square() + noise_variance).sqrt()
+        return _each(lambda std: (std.square() + noise_variance).sqrt(), self.std)
 
     def to(self, device: torch.device | str) -> "Prediction":
-        return combined([self], lambda parts: parts[0].to(device))
+        return combined([self], lambda parts, _: _each(lambda x: x.to(device), parts[0]))
 
     def _score(self, index: int) -> Tensor:
         if not self._scores:
@@ -61,8 +79,39 @@ class Prediction:
         return self._scores[index]
 
 
-def combined(predictions: Sequence[Prediction], combine: Callable[[list[Tensor]], Tensor]) -> Prediction:
-    """Combines each statistic over the predictions."""
-    columns = zip(*((part.mean, part.std, *part._scores) for part in predictions), strict=True)
-    mean, std, *scores = (combine(list(column)) for column in columns)
-    return Prediction(predictions[0].samples, mean, std, tuple(scores))
+def combined(predictions: Sequence[Prediction], combine: Callable[[list, str], Any]) -> Prediction:
+    """Combines each statistic over the predictions.
+
+    ``combine`` is also told what the parts are shaped like: ``"output"``, ``"score"``, or a ``"stack"`` of outputs.
+    """
+    first, counts = predictions[0], {part.samples_used for part in predictions}
+
+    def over(get: Callable[[Prediction], Any], shape: str) -> Any:
+        return None if get(first) is None else combine([get(part) for part in predictions], shape)
+
+    is_uneven = len(counts) > 1 or first._standard_error is not None
+    return Prediction(
+        max(counts) if isinstance(first.samples, int) else over(lambda part: part.samples, "stack"),
+        over(lambda part: part.mean, "output"),
+        over(lambda part: part.std, "output"),
+        tuple(over(lambda part, i=i: part._scores[i], "score") for i in range(len(first._scores))),  # type: ignore[misc]
+        over(lambda part: part.quantiles, "stack"),
+        over(lambda part: part.standard_error, "output") if is_uneven else None,
+    )
+
+
+def _flatten(x: Prediction) -> tuple[list[Tensor], Any]:
+    optional = [x.quantiles, x._standard_error, None if isinstance(x.samples, int) else x.samples]
+    tensors = [x.mean, x.std, *x._scores, *(part for part in optional if part is not None)]
+    return tensors, [x.samples_used, len(x._scores), *(part is not None for part in optional)]
+
+
+def _unflatten(tensors: Any, context: Any) -> Prediction:
+    (samples, scores, *has), (mean, std, *rest) = context, tensors
+    others = iter(rest[scores:])
+    quantiles, standard_error, kept = (next(others) if is_there else None for is_there in has)
+    return Prediction(samples if kept is None else kept, mean, std, tuple(rest[:scores]), quantiles, standard_error)
+
+
+# So that an exported module can return it.
+register_container(Prediction, _flatten, _unflatten, "dropout_ext.Prediction")

@@ -6,17 +6,17 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
+
+from ._sites.inputs import tensors_among
 
 
 def fingerprint(inputs: Any) -> str:
     """A digest of the tensors in ``inputs``."""
     digest = hashlib.sha256()
-    for x in tree_leaves(inputs):
-        if isinstance(x, Tensor):
-            values = x.detach().cpu() if x.layout == torch.strided else x.detach().to_sparse().coalesce().values().cpu()
-            digest.update(repr((x.shape, x.dtype)).encode())
-            digest.update(values.contiguous().view(-1).view(torch.uint8).numpy().data)
+    for x in tensors_among(inputs):
+        values = x.detach().cpu() if x.layout == torch.strided else x.detach().to_sparse().coalesce().values().cpu()
+        digest.update(repr((x.shape, x.dtype)).encode())
+        digest.update(values.contiguous().view(-1).view(torch.uint8).numpy().data)
     return digest.hexdigest()
 
 

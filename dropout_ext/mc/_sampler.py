@@ -1,109 +1,113 @@
-"""Draws a range of samples of a model's output, a chunk at a time."""
+"""Draws the samples of one call: from the record of a pass if that is safe, and else from the model itself."""
 
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ._chunks import chunk_size, keep_freed_memory
-from ._pass import Inputs, Pass
-from ._plan import Plan
-from ._replay import Replay
-from ._tape import Diverged
+from ._sampling.batching import Diverged, Slot
+from ._sampling.replay import Replay
+from ._sites.inputs import map_inputs, tensors_among
+from ._sites.passes import Call, Pass
+from ._sites.search import search
+from ._sites.visits import Choice, Visit
+
+# Pickles of release 0.1.0 call this with the sites and stochastic_depth.
+Sampler = Choice
 
 
-class Sampler:
-    """What is kept from one call of a model to the next."""
-
-    def __init__(self, sites: str | Sequence[str], stochastic_depth: bool) -> None:
-        self._options = sites, stochastic_depth
-        self.plan = Plan(*self._options)
-        self.unbatched: set[Callable[..., Any]] = set()
-        # For each sequence of recorded operators, why its replay is not to be trusted, or None.
-        self.verdicts: dict[int, str | None] = {}
-
-    def __reduce__(self) -> tuple:
-        """Operators cannot be pickled, so a copy starts afresh."""
-        return Sampler, self._options
-
-    def refresh(self) -> None:
-        if self.plan.is_stale():
-            self.plan = Plan(*self._options)
-
-
-def _distance(first: Tensor, second: Tensor) -> float:
-    return (first.double() - second.double()).nan_to_num(0, 0, 0).norm().item()
-
-
-def _agrees(replayed: Tensor, true: Tensor, other_sample: Tensor) -> bool:
-    """Whether a replayed sample is far nearer to the model's own than another sample is."""
-    rounding = 8 * torch.finfo(true.dtype).eps if true.is_floating_point() else 0
-    allowed = 0.05 * _distance(true, other_sample) + rounding * _distance(true, torch.zeros_like(true))
-    return replayed.shape == true.shape == other_sample.shape and _distance(replayed, true) <= allowed
+class Chunk(NamedTuple):
+    outputs: list[Tensor]  # the output's tensors, with the samples along dimension 0
+    count_: int
+    source: Pass  # has the structure of the output, and the rest of its leaves
 
 
 class Draws:
-    """The samples of one call. The first comes from the model itself, and the rest from its tape if they can."""
-
-    def __init__(self, sampler: Sampler, inputs: Inputs, key: list[int], samples: range, chunk: int | None) -> None:
-        sampler.refresh()
-        self._sampler, self._samples = sampler, samples
-        self.first = sampler.plan.run(inputs, key, samples.start)
-        self.why_looped = self.first.tape.refusal
-        self.replay: Replay | None = None
+    def __init__(self, call: Call, chunk_size: int | None = None, consistent: bool = False) -> None:
+        self.plan, self.first = search(call, records=not consistent)
+        if consistent:
+            self.plan.batch_dims = self._batch_dims_of_masks()
+            self.first = self.plan.run(self.plan.settings(records=True))
+        self.why_looped = self.plan.why_unrecorded or self.first.recorder.refusal
+        if self.first.has_drawn_in_python:
+            self.why_looped = "Python's or NumPy's generator moves while it runs"
+        self.replay = None if self.why_looped else Replay(self.first.recorder.steps, self.first.operands)
         self.chunk_size = 1
-        if self.is_random() and not self.why_looped:
-            keep_freed_memory()
-            self.replay = Replay(self.first.tape, self.first.slots, sampler.unbatched)
-            self.chunk_size = chunk or chunk_size(self.replay, self.first.outputs[0].device)
+        if self.replay and self.first.outputs:
+            self.chunk_size = chunk_size or self.replay.chunk_size(self.first.outputs[0].device)
 
     def is_random(self) -> bool:
         """False if the output cannot differ between samples."""
-        tape = self.first.tape
-        seen_by_python = any(type(x) is not torch.Size for step in tape.steps for x in step.observed)
-        return bool(tape.keys) and (bool(tape.refusal) or seen_by_python or any(x.sampled for x in self.first.slots))
+        first = self.first
+        if self.replay is None:
+            return first.has_drawn_in_python or any(v.is_on or v.rate is None for v in first.visits.all)
+        return self.replay.python_sees_samples or any(isinstance(x, Slot) for x in first.operands)
 
-    def __iter__(self) -> Iterator[list[Tensor]]:
-        """The output's tensors for successive chunks, with the samples along dimension 0."""
-        yield [x.unsqueeze(0) for x in self.first.outputs]
-        done, total = 1, len(self._samples)
-        while done < total:
-            count = min(self.chunk_size, total - done)
+    def reaches_output(self, visits: Sequence[Visit]) -> bool:
+        """True also where that is not known."""
+        return self.replay is None or any(not v.streams or v.streams & self.replay.streams for v in visits)
+
+    def chunks(self, samples: range) -> Iterator[Chunk]:
+        done = samples.start
+        while done < samples.stop:
+            count = min(self.chunk_size, samples.stop - done)
             outputs = None if self.why_looped else self._replayed(done, count)
             if outputs is None:
-                count, outputs = 1, [x.unsqueeze(0) for x in self._from_model(done).outputs]
-            yield outputs
-            done += count
-
-    def _from_model(self, index: int) -> Pass:
-        result = self._sampler.plan.run(self.first.inputs, self.first.key, self._samples[index])
-        shapes = [[tuple(x.shape) for x in run.outputs] for run in (self.first, result)]
-        if shapes[0] != shapes[1]:
-            raise RuntimeError(f"the output's shapes differ between samples: {shapes[0]} and {shapes[1]}")
-        return result
+                source = self.plan.sample(done)
+                chunk = Chunk([x.unsqueeze(0) for x in source.outputs], 1, source)
+            else:
+                chunk = Chunk(outputs, count, self.first)
+            del outputs
+            done += chunk.count_
+            yield chunk
+            del chunk
 
     def _replayed(self, first: int, count: int) -> list[Tensor] | None:
-        """None if the tape will not do. Earlier chunks still stand, since both routes give the same samples."""
+        """None if the record will not do. Earlier chunks still stand, since both ways give the same samples."""
         assert self.replay is not None
         try:
-            outputs = self.replay.run(first, count)
+            return self.replay.run(first, count)
         except torch.OutOfMemoryError:
             raise
         except (RuntimeError, ValueError, IndexError) as error:
             # If the fault is the model's, running it will raise the error again.
             self.why_looped = str(error) if isinstance(error, Diverged) else f"the replay raised {error!r}"
             return None
-        if first == 1:
-            self.why_looped = self._verdict(outputs)
-        return None if self.why_looped else outputs
 
-    def _verdict(self, outputs: list[Tensor]) -> str | None:
-        """Checks each new tape against the model once, which catches work that a dispatch mode cannot see."""
-        signature = hash((len(outputs[0]) > 1, *(step.op for step in self.first.tape.steps)))
-        verdicts = self._sampler.verdicts
-        if signature not in verdicts:
-            true = self._from_model(len(outputs[0])).outputs
-            agrees = all(map(_agrees, (x[-1] for x in outputs), true, self.first.outputs))
-            verdicts[signature] = None if agrees else "a replayed sample differs from the model's own"
-        return verdicts[signature]
+    def examples(self) -> int | None:
+        """The size of the batch, which lies along dimension 0 of the first input."""
+        call = self.plan.call
+        return next((len(x) for x in tensors_among((call.args, call.kwargs)) if x.dim()), None)
+
+    def on_one_example(self, purpose: str) -> Pass:
+        """A pass on the first example alone, whose shapes show where the batch lies in each tensor."""
+        call, examples = self.plan.call, self.examples()
+        args, kwargs = map_inputs((call.args, call.kwargs), lambda x: x[:1] if x.shape[:1] == (examples,) else x)
+        plan = replace(self.plan, call=call.on(args, kwargs), batch_dims=None)
+        try:
+            return plan.run(plan.settings())
+        except Exception as error:
+            raise ValueError(f"{purpose} has to run the model on one example, and that raised {error!r}") from error
+
+    def _batch_dims_of_masks(self) -> dict[tuple, tuple[int, ...]] | None:
+        if (examples := self.examples()) in (None, 0, 1):
+            return None
+        alone, dims = self.on_one_example("consistent=True").mask_shapes, {}
+        for place, shape in self.first.mask_shapes.items():
+            if (own := batch_dims(shape, alone.get(place), examples)) is None:
+                raise ValueError(
+                    f"consistent=True cannot tell the examples apart at {place[0]}, whose input has shape {tuple(shape)} "
+                    f"for {examples} examples. Leave it out with sites=, or use batches of one"
+                )
+            dims[place] = own
+        return dims
+
+
+def batch_dims(shape: Sequence[int], alone: Any, examples: int | None) -> tuple[int, ...] | None:
+    """The dimensions that count examples, given the shape for one. None if they are mixed with something else."""
+    if alone is None or len(alone) != len(shape):
+        return None
+    dims = tuple(dim for dim in range(len(shape)) if shape[dim] != alone[dim])
+    return dims if all((shape[dim], alone[dim]) == (examples, 1) for dim in dims) else None

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import dropout_ext as dx
-from dropout_ext.mc._moments import Moments
+from dropout_ext.mc._statistics import Head, Statistics
 from dropout_ext.mc._ranks import Ranks
 
 from .models import Net, mlp, unet
@@ -37,7 +37,7 @@ def assert_matches(result, expected):
 
 
 def reduced(samples, task="classification", class_dim=None, chunk=3, probabilities=False):
-    moments = Moments(task, class_dim, probabilities, samples[0])
+    moments = Statistics(Head(task, class_dim, probabilities), samples[0])
     for part in samples.split(chunk):
         moments.add(part)
     return moments.result(len(samples), Ranks(None))

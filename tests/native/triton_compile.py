@@ -19,7 +19,7 @@ from dropout_ext import kernels
 from dropout_ext._core.layout import layout_of
 from dropout_ext._core.noise_kinds import noise_of
 from dropout_ext.kernels import launcher
-from dropout_ext.mc._moments import Moments
+from dropout_ext.mc._statistics import Head, Statistics
 
 TARGETS = {
     "sm_80": GPUTarget("cuda", 80, 32),
@@ -47,7 +47,7 @@ def fused(activation, dtype):
 
 
 def softmax_moments(*shape):
-    Moments("segmentation", 1, False, torch.ones(shape)).add(torch.ones(3, *shape))
+    Statistics(Head("segmentation", 1), torch.ones(shape)).add(torch.ones(3, *shape))
 
 
 def dropconnect(columns, dtype, per_example):

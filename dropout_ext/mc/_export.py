@@ -1,0 +1,155 @@
+"""Turns a Monte Carlo prediction into a plain module, with none of the model's Python in it."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.fx import GraphModule
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from .._core import torch_private
+from .._core.keys import draw_key_tensor
+from .._core.primitive import is_compiled
+from .._core.torch_private import pytree
+from ._prediction import Prediction
+from ._sampler import Draws
+from ._statistics import Head, class_dim_of, quantiles_of, scores_from, summarised_values
+
+
+def _summary(samples: Tensor, head: Head, quantiles: Sequence[float] | None) -> Prediction:
+    """The statistics of `Statistics`, from operators that have gradients."""
+    values, count = summarised_values(samples, head), len(samples)
+    mean = values.mean(0)
+    # The floor keeps the root's gradient finite where all samples agree.
+    variance = (values - mean).square().sum(0) / (count - 1)
+    std = torch.where(variance == 0, 0, variance.clamp_min(torch.finfo(variance.dtype).tiny).sqrt())
+    levels = quantiles_of(values, quantiles) if quantiles else None
+    if head.task == "regression":
+        return Prediction(count, mean, std, (), levels)
+    if head.task == "multilabel":
+        classes = torch.stack([1 - values, values], -1)
+    else:
+        classes = values.movedim(class_dim_of(head.task, head.class_dim, values.shape[1:]) + 1, -1)
+
+    def entropy(p: Tensor) -> Tensor:
+        return -(p * p.clamp_min(torch.finfo(p.dtype).tiny).log()).sum(-1)
+
+    votes = (classes.argmax(-1, keepdim=True) == torch.arange(classes.shape[-1], device=classes.device)).sum(0)
+    scores = scores_from(entropy(classes.mean(0)), entropy(classes).mean(0), votes.amax(-1), count)
+    return Prediction(count, mean, std, scores.unbind(), levels)
+
+
+class ExportedPredictor(nn.Module):
+    """What `MCPredictor.export` returns. It shares its parameters with the model."""
+
+    def __init__(
+        self, graph: GraphModule, inputs: list[Any], structures: tuple[Any, Any], is_batched: list[bool]
+    ) -> None:
+        super().__init__()
+        self.graph, (self._input_structure, self._output_structure) = graph, structures
+        # For each input: the sizes and dtype of a tensor, with None for the batch, or else the value itself.
+        batched = iter(is_batched)
+        self._expected = [
+            (True, ((None, *x.shape[1:]) if next(batched) else tuple(x.shape), x.dtype))
+            if isinstance(x, Tensor)
+            else (False, x)
+            for x in inputs
+        ]
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        leaves, structure = pytree.tree_flatten((args, dict(sorted(kwargs.items()))))
+        if structure != self._input_structure:
+            raise ValueError(
+                "the arguments have to be passed as they were to export(), with the same names and nesting"
+            )
+        tensors, batch = [], None
+        for x, (is_tensor, expected) in zip(leaves, self._expected, strict=True):
+            if not is_tensor:
+                if x != expected:
+                    raise ValueError(f"an argument is {x!r}, but was {expected!r} when the module was exported")
+                continue
+            sizes, dtype = expected
+            if sizes and sizes[0] is None and x.dim():
+                batch = x.shape[0] if batch is None else batch
+                sizes = batch, *sizes[1:]
+            if x.shape != sizes or x.dtype != dtype:
+                raise ValueError(
+                    f"an input is {x.dtype} of shape {tuple(x.shape)}, but has to be {dtype} of shape {sizes}"
+                )
+            tensors.append(x.contiguous())
+        key = draw_key_tensor(tensors[0].device, None, is_compiled())
+        return pytree.tree_unflatten(self.graph(key, *tensors), self._output_structure)
+
+
+def _one_sample(draws: Draws, leaves: list[Any], structure: Any) -> Callable[..., list[Tensor]]:
+    """The model as a function of one sample's keys and the input tensors."""
+
+    def run(keys: Tensor, *tensors: Tensor) -> list[Tensor]:
+        given = iter(tensors)
+        args, kwargs = pytree.tree_unflatten([next(given) if isinstance(x, Tensor) else x for x in leaves], structure)
+        plan = replace(draws.plan, call=draws.plan.call.on(args, kwargs))
+        return plan.run(plan.settings(exported_keys=keys)).outputs
+
+    return run
+
+
+def exported(
+    draws: Draws,
+    heads: Mapping[str | None, Head],
+    samples: int,
+    chunk_size: int | None,
+    quantiles: Sequence[float] | None,
+) -> ExportedPredictor:
+    call, first = draws.plan.call, draws.first
+    reason = draws.why_looped or (
+        draws.replay and draws.replay.python_sees_samples and "its Python reads sampled values"
+    )
+    if reason or first.has_written:
+        raise RuntimeError(f"the model cannot be exported, because {reason or 'it changes its own state as it runs'}")
+    leaves, structure = pytree.tree_flatten((call.args, dict(sorted(call.kwargs.items()))))
+    if strange := [x for x in leaves if not isinstance(x, (Tensor, int, float, str, type(None)))]:
+        raise TypeError(
+            f"export takes tensors, numbers and strings in containers, but got a {type(strange[0]).__name__}"
+        )
+    tensors, examples = [x.detach() for x in leaves if isinstance(x, Tensor)], draws.examples()
+    if not examples:
+        raise ValueError("export needs an input with at least one example along its dimension 0")
+    is_batched = [x.shape[:1] == (examples,) for x in tensors]
+    # The tracer takes a size of 1 to be fixed.
+    tensors = [
+        torch.cat([x, x]) if batched and examples == 1 else x.contiguous()
+        for x, batched in zip(tensors, is_batched, strict=True)
+    ]
+
+    device, masks = tensors[0].device, max(1, first.keys_used)
+    # Added to a call's one key, it gives a seed to each mask and an offset to each sample.
+    steps = torch.zeros(masks, samples, 2, dtype=torch.int64)
+    steps[..., 0], steps[..., 1] = torch.arange(masks)[:, None] * 0x1E3779B97F4A7C15, torch.arange(samples)
+    steps, results = steps.to(device), {}
+
+    def prediction(key: Tensor, *tensors: Tensor) -> list[Tensor]:
+        sample = torch.func.functionalize(lambda keys: one(keys, *(x.clone() for x in tensors)))
+        parts = (key + steps).split(chunk_size or samples, 1)
+        chunks = [torch.vmap(sample, 1, randomness="different")(keys) for keys in parts]
+        outputs = [torch.cat(parts) if len(parts) > 1 else parts[0] for parts in zip(*chunks, strict=True)]
+        summaries = {name: _summary(x, head, quantiles) for (name, head), x in zip(heads.items(), outputs, strict=True)}
+        flat, results["structure"] = pytree.tree_flatten(summaries.get(None, summaries))
+        return flat
+
+    (keys, key, *fakes), assumptions = torch_private.fake_with_free_batch(
+        [steps[:, 0].clone(), steps[0, 0].clone(), *tensors], [False, False, *is_batched]
+    )
+    trace = lambda function: make_fx(function, tracing_mode="symbolic", _allow_non_fake_inputs=True)  # noqa: E731
+    try:
+        with torch.no_grad():
+            one = trace(_one_sample(draws, leaves, structure))(keys, *fakes)
+            graph = trace(prediction)(key, *fakes)
+    except RuntimeError as error:
+        raise RuntimeError(f"the model cannot be exported, because tracing it raised {error!r}") from error
+    if assumed := assumptions():
+        raise RuntimeError(f"the model cannot be exported, because it depends on the batch size: it needs {assumed[0]}")
+    graph.graph.eliminate_dead_code()
+    graph.recompile()
+    return ExportedPredictor(graph, leaves, (structure, results["structure"]), is_batched)

@@ -1,0 +1,295 @@
+"""The steps of a record, and how each runs for a chunk of samples. A sampled tensor has its samples as dimension 0."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import cache
+from math import prod
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..._core import torch_private
+from ..._core.primitive import OPERATORS, batch_first
+from .._sites.composites import RECURRENT
+from .._sites.operators import operator_of, results_of
+from .._sites.streams import draw_with
+
+aten = torch.ops.aten
+
+
+class Slot:
+    """A tensor that differs between samples, which each replay fills in."""
+
+    __slots__ = ("dtype", "nbytes", "shape", "tensor")
+
+    def __init__(self, shape: Sequence[int], nbytes: int, dtype: torch.dtype | None = None) -> None:
+        self.dtype = dtype  # if it is known
+        self.shape = shape  # of one sample
+        self.nbytes = nbytes  # of memory that it does not share with an earlier slot
+        self.tensor: Any = None
+
+
+@dataclass
+class Step:
+    op: Any  # an operator, or a function of ours that takes the number of samples first
+    args: list[Any]  # with slots for sampled tensors
+    kwargs: dict[str, Any]
+    results: list[Slot | None]
+    stream: Any = None  # where its random numbers come from
+    writes: bool = False  # it changes a buffer in place
+    # Results that are no tensors, by position. Python has seen them, so every sample has to give the same.
+    seen: dict[int, Any] = field(default_factory=dict)
+
+    @property
+    def name(self) -> str:
+        return self.op.__name__.partition(".")[0]
+
+    @property
+    def reads(self) -> list[Slot]:
+        values = (*self.args, *self.kwargs.values())
+        return [x for value in values for x in (value if type(value) is list else (value,)) if type(x) is Slot]
+
+
+class Diverged(RuntimeError):
+    """The model's Python code might take another path for a sample than the recorded one."""
+
+    def __init__(self, step: Step) -> None:
+        super().__init__(f"the model's Python code sees a result of {step.name} that differs by sample")
+
+
+class Layout(NamedTuple):
+    """Where a tensor lies in memory of ``size`` elements."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int
+    size: int
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether it holds each element of that memory once."""
+        step = 1
+        for stride, length in sorted(pair for pair in zip(self.strides, self.shape, strict=True) if pair[1] != 1):
+            step = step * length if stride == step else -1
+        return step == self.size == prod(self.shape)
+
+
+def to_buffer(count: int, x: Tensor, layout: Layout) -> Tensor:
+    buffer = x.new_empty(count, layout.size)
+    buffer.as_strided((count, *layout.shape), (layout.size, *layout.strides)).copy_(x)
+    return buffer
+
+
+def view_of(count: int, owner: Tensor, whole: Layout, part: Layout) -> Tensor:
+    if owner.stride() != (whole.size, *whole.strides):
+        owner = to_buffer(count, owner, whole)
+    return owner.as_strided((count, *part.shape), (whole.size, *part.strides), owner.storage_offset() + part.offset)
+
+
+def _aligned(x: Tensor, rank: int) -> Tensor:
+    """A sampled tensor that broadcasts against tensors of this rank, as each of its samples does."""
+    return x if x.dim() > rank else x[(slice(None), *[None] * (rank + 1 - x.dim()))]
+
+
+def converted(count: int, x: Tensor, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """What ``copy_`` or an operator in place leaves in a tensor."""
+    return _aligned(x, len(shape)).expand(count, *shape).to(device, dtype, copy=True)
+
+
+def _filled(value: Any, get: Callable[[Slot], Tensor]) -> Any:
+    if type(value) is Slot:
+        return get(value)
+    return [_filled(item, get) for item in value] if type(value) is list else value
+
+
+def _arguments(step: Step, get: Callable[[Slot], Tensor] = lambda slot: slot.tensor) -> tuple[list, dict[str, Any]]:
+    return [_filled(value, get) for value in step.args], {name: _filled(x, get) for name, x in step.kwargs.items()}
+
+
+def _call(step: Step, get: Callable[[Slot], Tensor] = lambda slot: slot.tensor) -> Any:
+    args, kwargs = _arguments(step, get)
+    return step.op(*args, **kwargs)
+
+
+def _stacked(value: Slot | Tensor, count: int) -> Tensor:
+    return value.tensor if isinstance(value, Slot) else batch_first(value, None, count)
+
+
+def _only_first_is_sampled(step: Step) -> bool:
+    return len(step.reads) == 1 and type(step.args[0]) is Slot
+
+
+# Each rule returns None for a call that it cannot take.
+
+
+def _pointwise(step: Step, count: int) -> Any:
+    reads = step.reads
+    if "out" in step.kwargs or not all(slot.shape for slot in reads):  # a tensor of rank 0 promotes dtypes differently
+        return None
+    rank = len((step.args[0] if step.writes else step.results[0]).shape)  # type: ignore[union-attr]
+    return _call(step, lambda slot: _aligned(slot.tensor, rank))
+
+
+def _reshaped(step: Step, count: int) -> Any:
+    """A replay may have other strides than the record had, so no view is insisted on."""
+    is_cast = step.op is aten.view.dtype
+    return None if is_cast else step.args[0].tensor.reshape(count, *step.results[0].shape)  # type: ignore[union-attr]
+
+
+def _unchanged(step: Step, count: int) -> Any:
+    return step.args[0].tensor
+
+
+def _leading(step: Step, count: int) -> Any:
+    """For operators that take any number of leading dimensions."""
+    return _call(step) if _only_first_is_sampled(step) else None
+
+
+def _folded(spatial: int | None) -> Callable[[Step, int], Any]:
+    """For operators that treat each entry of dimension 0 alone, and may take that many dimensions with no batch."""
+
+    def rule(step: Step, count: int) -> Any:
+        if not _only_first_is_sampled(step):
+            return None
+        shape = step.args[0].shape
+        if len(shape) - 1 == spatial:
+            return _call(step)
+        return _call(step, lambda slot: slot.tensor.flatten(0, 1)).unflatten(0, (count, shape[0]))
+
+    return rule
+
+
+def _batch_norm(step: Step, count: int) -> Any:
+    uses_batch_statistics = step.args[5]
+    return None if uses_batch_statistics else _folded(None)(step, count)
+
+
+def _attention(step: Step, count: int) -> Any:
+    """Without dropout. The fused kernels take four dimensions."""
+    parts = {name: _stacked(x, count) for name, x in step.kwargs.items() if isinstance(x, (Slot, Tensor))}
+    batch = parts["query"].shape[1]
+    if not all(parts[name].shape[:-3] == (count, batch) for name in ("query", "key", "value")):
+        return None
+    if (mask := parts.get("attn_mask")) is not None:
+        parts["attn_mask"] = _aligned(mask, 4).expand(-1, batch, -1, -1, -1)
+    return step.op(**step.kwargs | {name: x.flatten(0, 1) for name, x in parts.items()}).unflatten(0, (count, batch))
+
+
+def _recurrent(step: Step, count: int) -> Any:
+    """The samples join the batch as its fastest dimension, which keeps a packed batch sorted by length."""
+    call = dict(step.kwargs)
+    first, sizes = "data" if "data" in call else "input", call.get("batch_sizes")
+    if any(type(x) is Slot for x in (*call["params"], sizes)):
+        return None
+    batch_dim = 0 if call.get("batch_first", True) else 1
+
+    def fold(value: Slot | Tensor, dim: int) -> Tensor:
+        return _stacked(value, count).movedim(0, dim + 1).flatten(dim, dim + 1).contiguous()
+
+    def unfold(x: Tensor, dim: int) -> Tensor:
+        return x.unflatten(dim, (-1, count)).movedim(dim + 1, 0)
+
+    state = call["hx"]
+    call |= {
+        first: fold(call[first], batch_dim),
+        "hx": [fold(x, 1) for x in state] if type(state) is list else fold(state, 1),
+    }
+    out, *finals = step.op(**call | ({} if sizes is None else {"batch_sizes": sizes * count}))
+    return unfold(out, batch_dim), *(unfold(final, 1) for final in finals)
+
+
+def _scalar(step: Step, count: int) -> Any:
+    return (step.args[0].tensor.flatten().tolist(),)
+
+
+_SPATIAL = ("conv{}d", "conv_transpose{}d", "max_pool{}d", "avg_pool{}d", "adaptive_avg_pool{}d")
+# vmap has no rule for these, or one that costs extra passes over the data.
+_RULES: dict[str, Callable[[Step, int], Any]] = {
+    **dict.fromkeys(["view", "reshape", "_unsafe_view", "_reshape_alias", "flatten", "unflatten"], _reshaped),
+    **dict.fromkeys(["squeeze", "unsqueeze"], _reshaped),
+    **dict.fromkeys(["detach", "alias"], _unchanged),
+    **dict.fromkeys(["linear", "layer_norm", "rms_norm"], _leading),
+    **{name.format(dims): _folded(dims) for name in _SPATIAL for dims in (1, 2, 3)},
+    **dict.fromkeys(RECURRENT, _recurrent),
+    "batch_norm": _batch_norm,
+    "group_norm": _folded(None),
+    "scaled_dot_product_attention": _attention,
+    "_local_scalar_dense": _scalar,
+    "clone": lambda step, count: step.args[0].tensor.clone(),
+    "copy_": _pointwise,
+    "gelu_": _pointwise,
+}
+# Other composite operators are recorded as the operators that they call.
+KEPT_WHOLE = {*_RULES, "matmul", "softmax"}
+
+
+def _vmapped(step: Step, count: int) -> Any:
+    reads = step.reads
+
+    def one(*tensors: Tensor) -> Any:
+        out = _call(step, dict(zip(reads, tensors, strict=True)).__getitem__)
+        return tensors[0] if step.writes else out
+
+    return torch.vmap(one)(*[slot.tensor for slot in reads])
+
+
+def _one_by_one(step: Step, count: int, first: int) -> list[Any]:
+    """Any operator, once a sample. A result that is no tensor comes back as a list of its values."""
+    rows = {slot: slot.tensor.unbind() for slot in step.reads}
+
+    def sample(index: int) -> Sequence[Any]:
+        args, kwargs = _arguments(step, lambda slot: rows[slot][index])
+        if step.stream is None:
+            return results_of(step.op(*args, **kwargs))
+        operator = operator_of(step.op)
+        return results_of(draw_with(step.stream.key(first + index), operator, operator.bind(tuple(args), kwargs)))
+
+    def joined(values: Sequence[Any]) -> Any:
+        if not isinstance(values[0], Tensor):
+            return list(values)
+        if any(value.shape != values[0].shape for value in values):
+            raise Diverged(step)
+        return torch.stack(list(values))
+
+    samples = [sample(index) for index in range(count)]
+    return [] if step.writes else [joined(values) for values in zip(*samples, strict=True)]
+
+
+def _ours(step: Step, count: int, first: int) -> Any:
+    primitive = OPERATORS[step.op]
+    given = primitive.complete(step.args)
+    args, dims = [x.tensor if type(x) is Slot else x for x in given], [0 if type(x) is Slot else None for x in given]
+    if step.stream is None:
+        return primitive.batch(count, dims, *args)
+    args[primitive.tensors] = step.stream.key(first)
+    return primitive.over_samples(count, dims, *args, **step.kwargs)
+
+
+@cache
+def _rules_for(op: Any) -> tuple[Callable[[Step, int], Any], ...]:
+    name = operator_of(op).name
+    own = _RULES.get(name) or (_pointwise if torch.Tag.pointwise in op.tags else None)
+    # Where vmap has no rule it would loop too, but warn.
+    has_vmap = torch_private.has_kernel(op, "FuncTorchBatched") or name in ("matmul", "softmax", "linear", "layer_norm")
+    is_static = not {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output} & set(op.tags) or name == "index"
+    return tuple(rule for rule in (own, _vmapped if has_vmap and is_static else None) if rule)
+
+
+def run_step(step: Step, count: int, first: int, looped: set[str]) -> Sequence[Any]:
+    """The step's results for samples [first, first + count). ``looped`` collects what had to run once a sample."""
+    if not isinstance(step.op, torch_private.OpOverload):
+        args, kwargs = _arguments(step)
+        return (step.op(count, *args, **kwargs),)
+    if step.op in OPERATORS:
+        return results_of(_ours(step, count, first))
+    for rule in () if step.stream else _rules_for(step.op):
+        try:
+            if (out := rule(step, count)) is not None:
+                return results_of(out)
+        except RuntimeError as error:
+            # vmap refuses some calls, such as a boolean index. A write may be half done, so it gets no second try.
+            if rule is not _vmapped or step.writes or isinstance(error, torch.OutOfMemoryError):
+                raise
+    looped.add(step.name)
+    return _one_by_one(step, count, first)

@@ -1,0 +1,128 @@
+"""Rewrites a record so that it runs faster at the same precision.
+
+Every sample meets the same weights, so work on them is done once. It is done anew in each call, so a changed weight is
+always noticed.
+"""
+
+from collections import Counter
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..._core import torch_private
+from ..._ops.noise import NOISE
+from .batching import Slot, Step
+
+aten = torch.ops.aten
+
+_SEEN_BY_PYTHON = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
+_CONVOLUTIONS = ("conv1d", "conv2d", "conv3d")
+# Their results are always new memory.
+_ALLOCATING = {
+    *(
+        *_CONVOLUTIONS,
+        "conv_transpose2d",
+        "linear",
+        "packed_linear",
+        "batch_norm",
+        "layer_norm",
+        "max_pool2d",
+        "matmul",
+    ),
+    *("relu", "gelu", "silu", "tanh", "sigmoid", "add", "mul", "softmax", "noise"),
+}
+_HAVE_A_FORM_IN_PLACE = ("relu", "gelu", "silu", "tanh", "sigmoid", "add", "mul")
+# Smaller weights do not repay their packing and the higher fixed cost of a packed call.
+_LEAST_WEIGHTS = 2**15
+
+
+def needed(steps: list[Step], outputs: list[Slot]) -> list[Step]:
+    """The steps that reach an output, or whose results Python may have looked at."""
+    wanted, kept = set(outputs), []
+    for step in reversed(steps):
+        is_seen = step.seen or not _SEEN_BY_PYTHON.isdisjoint(getattr(step.op, "tags", ()))
+        if step.writes or is_seen or not wanted.isdisjoint(step.results):
+            wanted.update(step.reads)
+            kept.append(step)
+    return kept[::-1]
+
+
+def _folded_norm(layer: Step, norm: Step) -> Step | None:
+    """A convolution or a linear layer with the batch norm that follows it in its weights."""
+    if norm.args[5] or len(layer.reads) != 1 or len(norm.reads) != 1 or type(layer.args[0]) is not Slot:
+        return None
+    x, weight, bias, *rest = (*layer.args, None) if len(layer.args) == 2 else layer.args
+    gain, shift, mean, variance = norm.args[1:5]
+    is_batched = len(x.shape) == weight.dim()  # or else dimension 1 does not hold the channels
+    # 16-bit weights would be rounded a second time.
+    if not is_batched or weight.itemsize < 4 or weight.layout != torch.strided or variance.dtype != weight.dtype:
+        return None
+    scale = (variance + norm.args[7]).rsqrt() * (1 if gain is None else gain)
+    bias = ((0 if bias is None else bias) - mean) * scale + (0 if shift is None else shift)
+    weight = weight * scale.view(-1, *[1] * (weight.dim() - 1))
+    return replace(layer, args=[x, weight, bias, *rest], results=norm.results)
+
+
+@cache
+def prefers_onednn() -> bool:
+    """On AMD's processors PyTorch's BLAS leaves AVX-512 unused, and its oneDNN does not. Elsewhere the BLAS is as fast."""
+    is_wide = torch.backends.cpu.get_cpu_capability() == "AVX512" and torch.backends.mkldnn.is_available()
+    return is_wide and "AuthenticAMD" in Path("/proc/cpuinfo").read_text()
+
+
+def packed_linear(count: int, x: Tensor, weight: Any, bias: Tensor | None) -> Tensor:
+    return torch_private.onednn_linear(x, weight, bias)
+
+
+def _prepared(step: Step) -> Step:
+    """The step with its weight laid out for the fastest kernel."""
+    if (
+        step.name not in ("linear", "conv2d", "conv_transpose2d")
+        or len(step.reads) != 1
+        or step.args[0] != step.reads[0]
+    ):
+        return step
+    x, weight, *rest = step.args
+    if not (weight.is_cpu and weight.layout == torch.strided):
+        return step
+    if step.name != "linear":
+        # A convolution's output follows its weight's layout, and pooling is ten times as fast with channels last.
+        return replace(step, args=[x, weight.contiguous(memory_format=torch.channels_last), *rest])
+    is_worth_it = weight.numel() >= _LEAST_WEIGHTS and weight.dim() == 2 and all(x.shape)
+    if is_worth_it and weight.dtype == torch.float32 and torch.backends.mkldnn.enabled and prefers_onednn():
+        return replace(step, op=packed_linear, args=[x, torch_private.onednn_weight(weight), *(rest or [None])])
+    return step
+
+
+def _in_place(step: Step) -> Step:
+    """For a step whose first argument nothing else reads, so that its result stays in the cache."""
+    x, (result, *_) = step.args[0], step.results
+    if step.op is NOISE.operator and step.stream:
+        return replace(step, kwargs={"overwrite": True})
+    if step.name in _HAVE_A_FORM_IN_PLACE and result and (x.shape, x.dtype) == (result.shape, result.dtype):
+        twin = getattr(aten, f"{step.name}_")
+        if len(x.shape) and (overload := step.op.__name__.partition(".")[2]) in twin.overloads():
+            return replace(step, op=getattr(twin, overload))
+    return step
+
+
+def optimised(steps: list[Step], outputs: list[Slot]) -> list[Step]:
+    readers = Counter([*outputs, *(slot for step in steps for slot in step.reads)])
+    result: list[Step] = []
+    spare: dict[Slot, int] = {}  # new memory with one reader, and the position of the step that makes it
+    for step in steps:
+        maker = spare.get(step.args[0]) if step.args and type(step.args[0]) is Slot else None
+        if maker is not None and step.name == "batch_norm" and result[maker].name in (*_CONVOLUTIONS, "linear"):
+            if folded := _folded_norm(result[maker], step):
+                result[maker] = folded
+                if readers[made := step.results[0]] == 1 and made:
+                    spare[made] = maker
+                continue
+        if step.results and step.name in _ALLOCATING and (made := step.results[0]) and readers[made] == 1:
+            spare[made] = len(result)
+        result.append(step if maker is None else _in_place(step))
+    return [_prepared(step) for step in result]
