@@ -5,6 +5,7 @@ from typing import TypeVar
 from torch import nn
 
 from .modules._standard import AlphaDropout, Dropout, Dropout1d, Dropout2d, Dropout3d, FeatureAlphaDropout
+from .modules._weight_dropout import WeightDropped, change_class, has_wrapped_forward, remove_weight_dropout
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -19,24 +20,68 @@ _OURS: dict[type, type] = {
 _STOCK = {ours: stock for stock, ours in _OURS.items()}
 
 
-def _swap_classes(model: Model, classes: dict[type, type]) -> Model:
+def _check_model(model: nn.Module) -> None:
     if not isinstance(model, nn.Module):
         raise TypeError(f"model has to be an nn.Module, but got {type(model).__name__}")
-    for module in model.modules():
-        if type(module) in classes and not (isinstance(module, Dropout) and module._has_extras()):
-            module.__class__ = classes[type(module)]
-    return model
 
 
 def convert(model: Model) -> Model:
-    """Makes the model's dropout modules ours, in place, and returns the model.
+    """Makes a model's dropout modules ours, in place. `revert` undoes it.
 
-    Each stays the same object, so its settings, hooks and every reference to it are kept. Subclasses of
-    PyTorch's modules are left alone. `revert` undoes it.
+    Each module stays the same object, so its settings, its hooks and every reference to it are kept. Subclasses of
+    PyTorch's modules are left alone, and so are modules whose ``forward`` has been replaced on the instance.
+
+    Args:
+        model: Any module.
+
+    Returns:
+        ``model``.
+
+    Example:
+        >>> model = dx.convert(nn.Sequential(nn.Linear(8, 8), nn.Dropout(0.1)))
+        >>> type(model[1]) is dx.Dropout
+        True
     """
-    return _swap_classes(model, _OURS)
+    _check_model(model)
+    for module in model.modules():
+        if type(module) in _OURS and not has_wrapped_forward(module):
+            change_class(module, _OURS[type(module)])
+    return model
+
+
+def _can_revert(module: nn.Module) -> bool:
+    has_equivalent = type(module) in _STOCK and not (isinstance(module, Dropout) and module._has_extras())
+    return has_equivalent or isinstance(module, WeightDropped)
 
 
 def revert(model: Model) -> Model:
-    """Makes our dropout modules PyTorch's, in place, wherever PyTorch has an equivalent; returns the model."""
-    return _swap_classes(model, _STOCK)
+    """Makes our dropout modules PyTorch's again and removes weight dropout, in place.
+
+    Use it before a tool that knows only PyTorch's own classes, such as quantisation. Modules that PyTorch has no
+    equivalent for, such as ``DropConnectLinear`` or a ``Dropout`` with ``shared_dims``, stay as they are.
+
+    Args:
+        model: Any module.
+
+    Returns:
+        ``model``.
+
+    Example:
+        >>> model = nn.Sequential(dx.weight_dropout(nn.Linear(8, 8)), dx.Dropout(0.1))
+        >>> [type(layer) for layer in dx.revert(model)] == [nn.Linear, nn.Dropout]
+        True
+    """
+    _check_model(model)
+    ours = {name: module for name, module in model.named_modules() if _can_revert(module)}
+    for name, module in ours.items():
+        if has_wrapped_forward(module):
+            raise ValueError(
+                f"the forward of {name or 'the model'}, a {type(module).__name__}, has been replaced on the instance, "
+                "as accelerate's hooks do, and would go on calling our code. Remove the wrapper before revert"
+            )
+    for module in ours.values():
+        if isinstance(module, WeightDropped):
+            remove_weight_dropout(module)
+        else:
+            change_class(module, _STOCK[type(module)])
+    return model

@@ -1,3 +1,5 @@
+from functools import partial
+
 import pytest
 import torch
 from torch import nn
@@ -37,6 +39,15 @@ def test_there_and_back(name):
 def test_revert_leaves_what_torch_cannot_do():
     model = nn.Sequential(dx.Dropout(shared_dims=(0,)), dx.Dropout(mode="downscale_in_infer"), dx.MCDropout())
     assert [type(module) for module in dx.revert(model)] == [dx.Dropout, dx.Dropout, dx.MCDropout]
+
+
+def test_a_wrapped_forward_is_never_left_pointing_at_the_other_class():
+    model = nn.Sequential(dx.Dropout(), nn.Dropout(), dx.Dropout())
+    for module in model[1:]:
+        module.forward = partial(module.forward)
+    with pytest.raises(ValueError, match="the forward of 2, a Dropout, has been replaced"):
+        dx.revert(model)
+    assert [type(module) for module in dx.convert(model)] == [dx.Dropout, nn.Dropout, dx.Dropout]
 
 
 def test_only_modules_convert():

@@ -1,17 +1,62 @@
 """Linear layers with noise of their own. Their state dicts are those of ``nn.Linear``."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
 from .. import functional as DF
 from .._noise import check_p, check_strength
-from ._base import LeafModule
+from ._noisy_weights import NoisyWeights, rate_in
 
 Device = torch.device | str | int | None
 
 
-class DropConnectLinear(LeafModule, nn.Linear):
-    """``nn.Linear`` that drops connections in training. See `functional.dropconnect_linear`."""
+class _NoisyLinear(NoisyWeights, nn.Linear):
+    dropout_rate: nn.Dropout
+
+    def __init__(
+        self, in_features: int, out_features: int, bias: bool, p: float, device: Device, dtype: torch.dtype | None
+    ) -> None:
+        if isinstance(bias, float):
+            raise TypeError(f"the third argument is bias, True or False, but got {bias}; pass the rate as p={bias}")
+        super().__init__(in_features, out_features, bias, device, dtype)
+        self.dropout_rate = nn.Dropout(p)
+
+    @property
+    def p(self) -> float:
+        """The drop probability, which can be changed at any time."""
+        return rate_in(self.dropout_rate)
+
+    @p.setter
+    def p(self, p: float) -> None:
+        self.dropout_rate.p = p
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "p" in state:  # as pickled by release 0.1.0
+            self.dropout_rate = nn.Dropout(vars(self).pop("p")).train(self.training)
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, p={self.p}"
+
+
+class DropConnectLinear(_NoisyLinear):
+    """A linear layer that drops connections in training (Wan et al. 2013). In eval mode it is ``nn.Linear``.
+
+    Each weight is zeroed with probability ``p``, and the others are divided by ``1 - p``. No mask is stored.
+
+    Args:
+        in_features, out_features, bias, device, dtype: As for ``nn.Linear``, whose state dict this layer has.
+        p: The probability of dropping a connection.
+        per_example: If true, each row of the input has its own mask over the weight and the bias, as in the paper.
+            If false, each call draws one mask over the weight, which is cheaper.
+
+    Example:
+        >>> layer = dx.DropConnectLinear(64, 32, p=0.5)
+        >>> layer(torch.randn(8, 64)).shape
+        torch.Size([8, 32])
+    """
 
     def __init__(
         self,
@@ -25,18 +70,31 @@ class DropConnectLinear(LeafModule, nn.Linear):
         dtype: torch.dtype | None = None,
     ) -> None:
         check_p(p)
-        super().__init__(in_features, out_features, _checked_flag(bias), device, dtype)
-        self.p, self.per_example = p, per_example
+        super().__init__(in_features, out_features, bias, p, device, dtype)
+        self.per_example = per_example
 
     def _compute(self, input: Tensor) -> Tensor:
         return DF.dropconnect_linear(input, self.weight, self.bias, self.p, self.training, per_example=self.per_example)
 
     def extra_repr(self) -> str:
-        return f"{super().extra_repr()}, p={self.p}, per_example={self.per_example}"
+        return f"{super().extra_repr()}, per_example={self.per_example}"
 
 
-class FastDropoutLinear(LeafModule, nn.Linear):
-    """Dropout and then ``nn.Linear``, as normal noise on the output. See `functional.fast_dropout_linear`."""
+class FastDropoutLinear(_NoisyLinear):
+    """Dropout followed by a linear layer, approximated as normal noise on the output (Wang & Manning 2013).
+
+    In training, each output is drawn from a normal distribution with the mean and variance that dropout on the input
+    would give it. In eval mode the layer is ``nn.Linear``.
+
+    Args:
+        in_features, out_features, bias, device, dtype: As for ``nn.Linear``, whose state dict this layer has.
+        p: The drop probability of the dropout that the noise stands for. It has to be below 1.
+
+    Example:
+        >>> layer = dx.FastDropoutLinear(64, 32, p=0.2)
+        >>> layer(torch.randn(8, 64)).shape
+        torch.Size([8, 32])
+    """
 
     def __init__(
         self,
@@ -49,17 +107,7 @@ class FastDropoutLinear(LeafModule, nn.Linear):
         dtype: torch.dtype | None = None,
     ) -> None:
         check_strength("gaussian", p)
-        super().__init__(in_features, out_features, _checked_flag(bias), device, dtype)
-        self.p = p
+        super().__init__(in_features, out_features, bias, p, device, dtype)
 
     def _compute(self, input: Tensor) -> Tensor:
         return DF.fast_dropout_linear(input, self.weight, self.bias, self.p, self.training)
-
-    def extra_repr(self) -> str:
-        return f"{super().extra_repr()}, p={self.p}"
-
-
-def _checked_flag(bias: bool) -> bool:
-    if isinstance(bias, float):
-        raise TypeError(f"the third argument is bias, True or False, but got {bias}; pass the rate as p={bias}")
-    return bias
