@@ -7,6 +7,8 @@ from ._patch import patch
 from ._propagate import dropconnect_inference, propagate_moments
 from .backends import use_backend
 from .mc import MCPredictor, enable_dropout_only, mc_dropout_predict
+from .modules._concrete import ConcreteDropout
+from .modules._drop_block import DropBlock2d
 from .modules._extra import DropPath, FusedDropout, GaussianDropout, GaussianNoise, UniformDropout
 from .modules._linear import DropConnectLinear, FastDropoutLinear
 from .modules._standard import (
@@ -23,6 +25,8 @@ from .modules._weight_dropout import weight_dropout
 
 __all__ = [
     "AlphaDropout",
+    "ConcreteDropout",
+    "DropBlock2d",
     "DropConnectLinear",
     "DropPath",
     "Dropout",

@@ -1,5 +1,7 @@
 """Dropout as functions, in the manner of ``torch.nn.functional``."""
 
+from ._concrete import concrete_dropout
+from ._drop_block import drop_block2d
 from ._dropconnect import dropconnect_linear
 from ._extra import drop_path, gaussian_dropout, gaussian_noise, mc_dropout, uniform_dropout
 from ._fast_dropout import fast_dropout_linear
@@ -8,6 +10,8 @@ from ._standard import alpha_dropout, dropout, dropout1d, dropout2d, dropout3d, 
 
 __all__ = [
     "alpha_dropout",
+    "concrete_dropout",
+    "drop_block2d",
     "drop_path",
     "dropconnect_linear",
     "dropout",
