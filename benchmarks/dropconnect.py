@@ -1,6 +1,6 @@
 """Time DropConnect, fast dropout and moment propagation beside PyTorch, and measure how far the moments are off.
 
-Run ``python benchmarks/dropconnect.py [--device cuda] [--out FOLDER] [--quick]``.
+Run ``python benchmarks/dropconnect.py [--device cuda] [--out FOLDER] [--quick] [--moments | --errors]``.
 """
 
 import argparse
@@ -24,6 +24,7 @@ Layer = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 SIZES = [(128, 1024, 1024), (1, 1024, 1024), (37, 1001, 777), (64, 784, 10), (256, 100, 100), (8, 4096, 1024)]
 QUICK_SIZES = [(4, 32, 16), (1, 13, 7)]
+DEEP_SIZES = [(64, 32, 4), (64, 128, 2), (64, 128, 8), (16, 512, 4)]  # rows, width, hidden layers
 # The least speed-up over each contender, on a CPU at the first size. Below 1, it bounds the slow-down.
 TARGETS = {
     "per example": {"expand + bmm": 60, "dense": 1 / 10},
@@ -116,12 +117,29 @@ def time_moments(sizes: Sizes, device: torch.device, seconds: float) -> Result:
     return Result(labels("moments", sizes), time_interleaved(calls, device, seconds))
 
 
+@torch.no_grad()
+def time_deep_moments(sizes: Sizes, device: torch.device, seconds: float) -> Result:
+    rows, width, depth = sizes
+    model, x = classifier(depth, nn.ReLU, width).to(device), torch.randn(rows, width, device=device)
+    calls = {
+        "ours": lambda: dx.propagate_moments(model, x),
+        "diagonal": lambda: dx.propagate_moments(model, x, covariance="diagonal"),
+        "200 masks in a batch": lambda: torch.var_mean(model[2:](model[:2](x).expand(200, -1, -1)), 0),
+    }
+    names = {"case": "deep moments", "rows x width x layers": " x ".join(map(str, sizes)), "dtype": "float32"}
+    return Result(names, time_interleaved(calls, device, seconds))
+
+
+def classifier(depth: int, activation: type[nn.Module], width: int) -> nn.Sequential:
+    hidden = [part for _ in range(depth) for part in (nn.Linear(width, width), activation(), dx.Dropout(0.2))]
+    return nn.Sequential(*hidden, nn.Linear(width, 10))
+
+
 def trained_network(depth: int, activation: type[nn.Module], width: int, steps: int) -> tuple[nn.Sequential, Tensor]:
     """A classifier of ten overlapping normal clusters, and inputs that it has not seen."""
     torch.manual_seed(0)
     centres = 0.5 * torch.randn(10, width)
-    hidden = [part for _ in range(depth) for part in (nn.Linear(width, width), activation(), dx.Dropout(0.2))]
-    model = nn.Sequential(*hidden, nn.Linear(width, 10))
+    model = classifier(depth, activation, width)
     optimizer = torch.optim.Adam(model.parameters(), 3e-3)
     for _ in range(steps):
         target = torch.randint(10, (64,))
@@ -132,17 +150,20 @@ def trained_network(depth: int, activation: type[nn.Module], width: int, steps: 
 
 
 def print_moment_errors(width: int, steps: int, samples: int) -> None:
-    print("| activation | hidden layers | median error of the mean / true std | std / true std: median | 5% to 95% |")
-    print("|---|---|---|---|---|")
+    print("| activation | hidden layers | full: std | full: mean | diagonal: std | diagonal: mean |")
+    print("|---|---|---|---|---|---|")
     for activation in (nn.ReLU, nn.Sigmoid):
         for depth in (1, 2, 4, 8):
             model, x = trained_network(depth, activation, width, steps)
             with torch.no_grad():
                 true_std, true_mean = torch.std_mean(model(x.expand(samples, -1, -1)), 0)
-                mean, variance = dx.propagate_moments(model, x)
-            error = ((mean - true_mean).abs() / true_std).median()
-            low, median, high = (variance.sqrt() / true_std).quantile(torch.tensor([0.05, 0.5, 0.95]))
-            print(f"| {activation.__name__} | {depth} | {error:.3f} | {median:.2f} | {low:.2f} to {high:.2f} |")
+                both = [dx.propagate_moments(model, x, covariance) for covariance in ("full", "diagonal")]
+            cells = [activation.__name__, str(depth)]
+            for mean, variance in both:
+                low, median, high = (variance.sqrt() / true_std).quantile(torch.tensor([0.05, 0.5, 0.95]))
+                error = ((mean - true_mean).abs() / true_std).median()
+                cells += [f"{median:.2f} ({low:.2f} to {high:.2f})", f"{error:.3f}"]
+            print("|", " | ".join(cells), "|")
 
 
 def main() -> None:
@@ -150,6 +171,7 @@ def main() -> None:
     parser.add_argument("--device", type=torch.device, default="cpu")
     parser.add_argument("--out", type=Path, help="folder for the results file")
     parser.add_argument("--quick", action="store_true", help="tiny sizes, for a rehearsal")
+    parser.add_argument("--moments", action="store_true", help="time only moment propagation")
     parser.add_argument("--errors", action="store_true", help="compare propagated moments with true samples instead")
     parser.add_argument("--resident", type=int, nargs=3, help=argparse.SUPPRESS)
     args = parser.parse_args()
@@ -161,8 +183,11 @@ def main() -> None:
     device = torch.empty(0, device=args.device).device
     all_sizes = QUICK_SIZES if args.quick else SIZES
     seconds = 0.005 if args.quick else 0.02 if device.type == "cuda" else 0.15
-    groups = {case: list(time_layers(case, all_sizes, device, seconds)) for case in CONTENDERS}
+    cases = () if args.moments else CONTENDERS
+    groups = {case: list(time_layers(case, all_sizes, device, seconds)) for case in cases}
     groups["moments"] = [time_moments(sizes, device, seconds) for sizes in all_sizes]
+    deep_sizes = [(4, 8, 2)] if args.quick else DEEP_SIZES
+    groups["deep moments"] = [time_deep_moments(sizes, device, seconds) for sizes in deep_sizes]
     for case, results in groups.items():
         print(table(results), end="\n\n")
         for name, target in TARGETS.get(case, {}).items() if device.type == "cpu" and not args.quick else ():

@@ -1,88 +1,50 @@
 """Inference from means and variances, in place of sampled masks."""
 
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Generator, Tensor, nn
+from torch.func import functional_call
 
+from . import _moment_steps as steps
 from . import functional as DF
-from ._keys import check_source, fold_in
-from ._moments import Moments, deviation, dropout_variance, linear_variance, relu_moments, sigmoid_moments, widened
+from ._chunked import in_chunks
+from ._core.torch_private_modules import children_of, has_forward_hooks
+from ._keys import check_source, draw_key_tensor, fold_in
+from ._moment_rules import SIGMOID_POINTS, Moments, deviation, with_room_to_square
+from ._moment_steps import Step, Units
 from ._noise import check_strength
 from .modules._extra import GaussianDropout, GaussianNoise, UniformDropout
 from .modules._linear import DropConnectLinear, FastDropoutLinear
 from .modules._standard import Dropout, MCDropout
+from .modules._weight_dropout import has_wrapped_forward
 
-# A variance of None is an exact value, which spares the layers before the first noise a second matmul.
-Rule = Callable[[Any, Tensor, Tensor | None], tuple[Tensor, Tensor | None]]
+# DropConnect's inference draws this many values at a time. A key's draws depend on it, so it must not change.
+_DRAWS_A_CHUNK = 2**20
+# Covariance is followed for as many examples at a time as fill a tensor of this size.
+_CHUNK_ELEMENTS = 2**19
+# A chunk holds at least one example, whose covariance takes 64 MiB in float32 at this width.
+_WIDEST = 4096
 
-# Sampled inference holds about this many values at a time.
-_CHUNK_ELEMENTS = 2**20
+# Layers are known by their exact type, since a subclass may compute anything.
+_LINEAR = nn.Linear, DropConnectLinear, FastDropoutLinear
+_MASKS = nn.Dropout, Dropout, MCDropout
+_SMOOTH_NOISE = GaussianDropout, UniformDropout, GaussianNoise
+_KNOWN = *_LINEAR, *_MASKS, *_SMOOTH_NOISE, nn.ReLU, nn.Sigmoid, nn.Flatten, nn.Identity
 
-
-def _linear(layer: nn.Linear, mean: Tensor, variance: Tensor | None) -> tuple[Tensor, Tensor | None]:
-    out = F.linear(mean, layer.weight, layer.bias)
-    return out, None if variance is None else linear_variance(variance, layer.weight)
-
-
-def _dropout(layer: Any, mean: Tensor, variance: Tensor | None) -> Moments:
-    variance = dropout_variance(widened(mean), variance, layer.p)
-    if getattr(layer, "mode", None) == "downscale_in_infer":
-        return mean * (1 - layer.p), variance * (1 - layer.p) ** 2
-    return mean, variance
-
-
-def _added_noise(layer: GaussianNoise, mean: Tensor, variance: Tensor | None) -> Moments:
-    return mean, (torch.zeros_like(widened(mean)) if variance is None else variance) + layer.std**2
-
-
-def _fast_dropout(layer: FastDropoutLinear, mean: Tensor, variance: Tensor | None) -> tuple[Tensor, Tensor | None]:
-    return _linear(layer, *_dropout(layer, mean, variance))
-
-
-def _dropconnect(layer: DropConnectLinear, mean: Tensor, variance: Tensor | None) -> Moments:
-    bias_is_dropped = layer.per_example and layer.bias is not None
-    bias_variance = dropout_variance(widened(layer.bias), None, layer.p) if bias_is_dropped else None
-    out = F.linear(mean, layer.weight, layer.bias)
-    return out, linear_variance(dropout_variance(widened(mean), variance, layer.p), layer.weight, bias_variance)
-
-
-def _through(moments: Callable[[Tensor, Tensor], Moments], mean: Tensor, variance: Tensor) -> Moments:
-    wide = torch.promote_types(variance.dtype, torch.float32)
-    out, out_variance = moments(mean.to(wide), variance.to(wide))
-    return out.to(mean.dtype), out_variance.to(variance.dtype)
-
-
-def _activation(function: Callable[[Tensor], Tensor], moments: Callable[[Tensor, Tensor], Moments]) -> Rule:
-    return lambda _, mean, variance: (function(mean), None) if variance is None else _through(moments, mean, variance)
-
-
-def _rearrange(layer: nn.Module, mean: Tensor, variance: Tensor | None) -> tuple[Tensor, Tensor | None]:
-    return layer.forward(mean), None if variance is None else layer.forward(variance)
-
-
-# By exact type, since a subclass may compute anything.
-_RULES: dict[type, Rule] = {
-    nn.Linear: _linear,
-    DropConnectLinear: _dropconnect,
-    FastDropoutLinear: _fast_dropout,
-    **dict.fromkeys([nn.Dropout, Dropout, MCDropout, GaussianDropout, UniformDropout], _dropout),
-    GaussianNoise: _added_noise,
-    nn.ReLU: _activation(torch.relu, relu_moments),
-    nn.Sigmoid: _activation(torch.sigmoid, sigmoid_moments),
-    nn.Flatten: _rearrange,
-    nn.Identity: _rearrange,
-}
+# A layer's name, the layer, and the shape of its output.
+Placed = tuple[str, Any, tuple[int, ...]]
+# Each step, and which of the network's weights it takes.
+Plan = list[tuple[Step, slice]]
 
 
 def _check_layer(name: str, layer: nn.Module) -> None:
-    if type(layer) not in _RULES:
-        known = ", ".join(sorted({kind.__name__ for kind in _RULES}))
+    if type(layer) not in _KNOWN:
+        known = ", ".join(sorted({kind.__name__ for kind in _KNOWN}))
         raise TypeError(f"{name} is a {type(layer).__name__}, but moments pass only through {known}")
-    if layer._forward_hooks or layer._forward_pre_hooks:
-        raise ValueError(f"{name}, a {type(layer).__name__}, has forward hooks, which moments cannot pass through")
     if getattr(layer, "shared_dims", ()):
         raise ValueError(f"{name}, {layer}, shares its noise, but moments need independent noise")
     if (p := getattr(layer, "p", 0.0)) == 1:
@@ -90,29 +52,159 @@ def _check_layer(name: str, layer: nn.Module) -> None:
     check_strength("bernoulli", p)
 
 
-def _layers(path: str, module: nn.Module) -> Iterator[nn.Module]:
+def _layers(name: str, module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    if has_forward_hooks(module) or has_wrapped_forward(module):
+        raise ValueError(
+            f"{name}, a {type(module).__name__}, has forward hooks or a forward that was replaced on the instance, "
+            "which moments cannot pass through"
+        )
     if isinstance(module, nn.Sequential) and type(module).forward is nn.Sequential.forward:
-        for name, child in module._modules.items():  # named_children would skip a layer's second use
-            assert child is not None
-            yield from _layers(f"{path}.{name}", child)
+        for child_name, child in children_of(module).items():
+            yield from _layers(f"{name}.{child_name}", child)
     else:
-        _check_layer(path, module)
-        yield module
+        _check_layer(name, module)
+        yield name, module
 
 
-def propagate_moments(sequential: nn.Module, x: Tensor) -> Moments:
-    """The mean and variance of the output with all noise on, from one pass and no sampling (Wang & Manning 2013).
+def _placed(sequential: nn.Module, shape: tuple[int, ...]) -> Iterator[Placed]:
+    for name, layer in _layers("sequential", sequential):
+        if isinstance(layer, nn.Linear):
+            if not shape or shape[-1] != layer.weight.shape[1]:
+                raise ValueError(f"{name} takes {layer.weight.shape[1]} features, but its input has shape {shape}")
+            shape = (*shape[:-1], layer.weight.shape[0])
+        elif isinstance(layer, nn.Flatten):
+            shape = tuple(torch.empty(shape, device="meta").flatten(layer.start_dim, layer.end_dim).shape)
+        yield name, layer, shape
 
-    Units are taken to be independent, and normal where they enter an activation. ``training`` flags are ignored.
+
+def _is_noisy(layer: nn.Module) -> bool:
+    return getattr(layer, "p", getattr(layer, "std", 0.0)) != 0
+
+
+def _gain(layer: Any) -> float:
+    return 1 - layer.p if getattr(layer, "mode", None) == "downscale_in_infer" else 1.0
+
+
+def _check_covariance(name: str, layer: nn.Linear, units: int) -> None:
+    # A layer that runs at several positions of an example also needs a product the size of its weight for each.
+    width = units if units == layer.weight.shape[0] else max(layer.weight.shape)
+    if units * width > _WIDEST**2:
+        raise ValueError(
+            f"{name} needs a matrix of {units:,} x {width:,} for the covariance of each example, but the limit is "
+            f"{_WIDEST:,} x {_WIDEST:,}. Use MCPredictor, or covariance='diagonal', which understates the spread"
+        )
+
+
+def _largest_tensor(layers: list[Placed], examples: int) -> int:
+    """Checks that covariance can be followed, and returns the size of the largest tensor that one example needs."""
+    linears = [name for name, layer, _ in layers if type(layer) in _LINEAR]
+    noisy, correlated, largest = False, False, 0
+    for name, layer, shape in layers:
+        units = math.prod(shape) // examples
+        if type(layer) in _LINEAR:
+            if noisy and name != linears[-1]:
+                _check_covariance(name, layer, units)
+                correlated = True
+            if correlated:
+                largest = max(largest, units * max(layer.weight.shape))
+            if _is_noisy(layer) and not getattr(layer, "per_example", True) and units > shape[-1]:
+                raise ValueError(
+                    f"{name}, {layer}, has one mask for several positions that a later layer mixes, "
+                    "but moments need independent noise"
+                )
+        elif noisy and type(layer) is nn.Sigmoid:
+            largest = max(largest, units * SIGMOID_POINTS)
+        noisy = noisy or _is_noisy(layer)
+    return largest
+
+
+def _activation(layer: nn.Module, masks: list[Any], full: bool) -> Step:
+    """The step for an activation, together with the dropout layers that come directly before it."""
+    is_relu = type(layer) is nn.ReLU
+    step: Step = steps.through_relu if is_relu else partial(steps.through_sigmoid, integrate=full)
+    for mask in reversed(masks):
+        options = {"p": mask.p, "gain": _gain(mask), "at_zero": 0.0 if is_relu else 0.5}
+        step = partial(steps.through_mask_and_activation, activation=step, **options)
+    return step
+
+
+def _plan(layers: list[Any], full: bool) -> tuple[Plan, list[Tensor]]:
+    """The steps for these layers, and all their weights in one list."""
+    plan: Plan = []
+    weights: list[Tensor] = []
+    masks: list[Any] = []  # the dropout layers at the end of the plan
+    linears_left = sum(type(layer) in _LINEAR for layer in layers)
+    for layer in layers:
+        kind, start = type(layer), len(weights)
+        step: Step
+        if kind in _LINEAR:
+            weights += [layer.weight] if layer.bias is None else [layer.weight, layer.bias]
+            linears_left -= 1
+            p, drops_bias = getattr(layer, "p", 0.0), getattr(layer, "per_example", False)
+            # Covariance matters only to a later linear layer, so a network with one noisy layer never needs any.
+            step = partial(steps.through_linear, p=p, drops_bias=drops_bias, keep_covariance=full and linears_left > 0)
+        elif kind in (nn.ReLU, nn.Sigmoid):
+            step = _activation(layer, masks, full)
+            del plan[len(plan) - len(masks) :]
+        elif not _is_noisy(layer):
+            continue
+        elif kind is GaussianNoise:
+            step = partial(steps.with_added_noise, std=layer.std)
+        else:
+            step = partial(steps.multiplied_by_noise, p=layer.p, gain=_gain(layer))
+        plan.append((step, slice(start, len(weights))))
+        masks = [*masks, layer] if full and kind in _MASKS else []
+    return plan, weights
+
+
+def _run(plan: Plan, x: Tensor, weights: Sequence[Tensor]) -> Moments:
+    units = Units(x)
+    for step, own in plan:
+        units = step(units, *weights[own])
+    return units.mean, torch.zeros_like(with_room_to_square(units.mean)) if units.variance is None else units.variance
+
+
+def propagate_moments(sequential: nn.Module, x: Tensor, covariance: str = "full") -> Moments:
+    """The mean and variance of a network's output with all its noise on, computed without sampling.
+
+    The input of each activation is taken to be normal (Wang & Manning 2013). The ``training`` flags are ignored, and
+    the results can be differentiated.
+
+    Args:
+        sequential: An ``nn.Sequential``, or a single layer. It can hold linear layers, elementwise dropout and noise,
+            ``nn.ReLU``, ``nn.Sigmoid``, ``nn.Flatten`` and ``nn.Identity``. Any other layer is refused.
+        x: The input.
+        covariance: ``"full"`` follows the covariance between units, which takes time in proportion to the cube of
+            the width, and refuses hidden layers wider than 4,096. ``"diagonal"`` is the paper's rule, which treats
+            units as independent. It is much cheaper, but understates the spread of a deep network by up to half.
+
+    Returns:
+        The mean and the variance, both in the shape of the output. The variance of a float16 model is float32.
+
+    Example:
+        >>> model = nn.Sequential(nn.Linear(64, 128), nn.ReLU(), nn.Dropout(0.2), nn.Linear(128, 10))
+        >>> mean, variance = dx.propagate_moments(model, torch.randn(8, 64))
+        >>> variance.shape
+        torch.Size([8, 10])
     """
     if not isinstance(sequential, nn.Module):
         raise TypeError(f"sequential has to be an nn.Sequential, but got {type(sequential).__name__}")
     if not (isinstance(x, Tensor) and x.is_floating_point()):
         raise TypeError(f"x has to be a floating-point Tensor, but got {getattr(x, 'dtype', type(x).__name__)}")
-    mean, variance = x, None
-    for layer in list(_layers("sequential", sequential)):
-        mean, variance = _RULES[type(layer)](layer, mean, variance)
-    return mean, torch.zeros_like(widened(mean)) if variance is None else variance
+    if covariance not in ("full", "diagonal"):
+        raise ValueError(f"covariance has to be 'full' or 'diagonal', but got {covariance!r}")
+    layers = list(_placed(sequential, tuple(x.shape)))
+    shape = layers[-1][2] if layers else x.shape
+
+    # Whatever one vector of the last linear layer depends on counts as one example.
+    examples = [x.numel(), *(math.prod(out[:-1]) for _, layer, out in layers if type(layer) in _LINEAR)][-1]
+    full, rows = covariance == "full" and examples > 0, x.reshape(max(1, examples), x.numel() // max(1, examples))
+    largest = _largest_tensor(layers, examples) if full else 0
+    size = max(1, _CHUNK_ELEMENTS // largest) if largest else len(rows)
+    chunks = [slice(start, start + size) for start in range(0, len(rows), size)]
+    plan, weights = _plan([layer for _, layer, _ in layers], full)
+    mean, variance = in_chunks(lambda _, x, *weights: _run(plan, x, weights), chunks, rows, *weights)
+    return mean.reshape(shape), variance.reshape(shape)
 
 
 def dropconnect_inference(
@@ -124,9 +216,24 @@ def dropconnect_inference(
     key: Tensor | None = None,
     generator: Generator | None = None,
 ) -> Tensor:
-    """The mean of ``activation(layer(x))`` over masks, with normal pre-activations (Wan et al. 2013).
+    """The mean of ``activation(layer(x))`` over DropConnect's masks, as its paper computes it (Wan et al. 2013).
 
-    ``"relu"`` has a closed form. A function is averaged over ``samples`` draws, which it gets in a new first dimension.
+    Eval mode averages over the masks before the activation. This averages after it, and takes each input of the
+    activation to be normal. Memory does not grow with ``samples``, and the result can be differentiated.
+
+    Args:
+        layer: The layer. Its ``training`` flag is ignored.
+        x: Its input.
+        activation: ``"relu"``, which has a closed form, or a function. A function is averaged over random draws,
+            which it gets a chunk at a time in a new first dimension. Backward calls it again on each chunk.
+        samples: The number of draws for a function.
+        key: Fixes the draws; see `make_key`.
+        generator: Takes the place of PyTorch's default generator.
+
+    Example:
+        >>> layer = dx.DropConnectLinear(64, 32)
+        >>> dx.dropconnect_inference(layer, torch.randn(8, 64), torch.tanh, samples=100).shape
+        torch.Size([8, 32])
     """
     if type(layer) is not DropConnectLinear:
         raise TypeError(f"layer has to be a DropConnectLinear, but got {type(layer).__name__}")
@@ -137,13 +244,26 @@ def dropconnect_inference(
     check_source(key, generator)
     mean, variance = propagate_moments(layer, x)
     if not callable(activation):
-        return _through(relu_moments, mean, variance)[0]
+        return steps.through_relu(Units(mean, variance)).mean
 
-    std, chunk = deviation(variance), max(1, _CHUNK_ELEMENTS // max(1, mean.numel()))
+    # Backward draws each chunk again, which a key allows and a user's generator would not.
+    key = draw_key_tensor(x.device, generator) if key is None else key
+    std, chunk = deviation(variance), max(1, _DRAWS_A_CHUNK // max(1, mean.numel()))
     wide = torch.promote_types(std.dtype, torch.float32)
-    total = std.new_zeros((), dtype=wide)
-    for first in range(0, samples, chunk):
-        zeros = std.new_zeros((min(chunk, samples - first), *std.shape))
-        z = DF.gaussian_noise(zeros, 1.0, key=None if key is None else fold_in(key, first), generator=generator)
-        total = total + activation(torch.addcmul(mean, std, z).to(mean.dtype)).sum(0, dtype=wide)
-    return (total / samples).to(mean.dtype)
+
+    # A module's parameters are passed as arguments, which gives them gradients without a graph for each chunk.
+    parameters = dict(activation.named_parameters()) if isinstance(activation, nn.Module) else {}
+
+    def chunk_sum(number: int, mean: Tensor, std: Tensor, key: Tensor, *values: Tensor) -> tuple[Tensor]:
+        first = number * chunk
+        z = DF.gaussian_noise(std.new_zeros((min(chunk, samples - first), *std.shape)), 1.0, key=fold_in(key, first))
+        draws = torch.addcmul(mean[0], std, z).to(mean.dtype)
+        if isinstance(activation, nn.Module) and parameters:
+            out = functional_call(activation, dict(zip(parameters, values, strict=True)), draws)
+        else:
+            out = activation(draws)
+        return (out.sum(0, keepdim=True, dtype=wide),)
+
+    chunks = [slice(None)] * math.ceil(samples / chunk)
+    (total,) = in_chunks(chunk_sum, chunks, mean[None], std, key, *parameters.values())
+    return (total[0] / samples).to(mean.dtype)

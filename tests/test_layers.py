@@ -93,7 +93,7 @@ def test_derivatives_with_respect_to_the_rate(shared):
     function = partial(DF.concrete_dropout, temperature=0.5, shared_dims=shared, key=KEY)
     x, p = torch.randn(3, 4).double().requires_grad_(), torch.tensor([0.3]).double().requires_grad_()
     for inputs in ((x, p), (x.detach(), p), (x, p.detach())):
-        assert torch.autograd.gradcheck(function, inputs, check_forward_ad=True)
+        assert torch.autograd.gradcheck(function, inputs, check_forward_ad=True, check_batched_grad=True)
         assert torch.autograd.gradgradcheck(function, inputs, check_fwd_over_rev=True)
     rates = torch.tensor([0.0, 0.1, 0.6]).double()
     gradient = torch.func.grad(lambda p: function(x, p).sum())
@@ -103,7 +103,7 @@ def test_derivatives_with_respect_to_the_rate(shared):
 @each_function
 def test_derivatives(function):
     keyed, x = partial(function, key=KEY), torch.randn(2, 2, 3, 4).double().requires_grad_()
-    assert torch.autograd.gradcheck(keyed, x, check_forward_ad=True)
+    assert torch.autograd.gradcheck(keyed, x, check_forward_ad=True, check_batched_grad=True)
     assert torch.autograd.gradgradcheck(keyed, x, check_fwd_over_rev=True)
     hessian = torch.func.hessian(lambda x: keyed(x).square().sum())(x)
     torch.testing.assert_close(hessian.view(48, 48), torch.diag(2 * keyed(torch.ones_like(x)).flatten() ** 2))
@@ -124,6 +124,13 @@ def test_backward_draws_the_same_mask(function):
     assert_one_mask_served_both_passes(lambda x: function(x).mul_(1))
     for reentrant in (False, True):
         assert_one_mask_served_both_passes(partial(checkpoint, function, use_reentrant=reentrant))
+
+
+@each_function
+def test_a_gradient_without_storage(function):
+    x = torch.ones(SHAPE, requires_grad=True)
+    function(x).sgn().sum().backward()
+    assert not x.grad.any()
 
 
 def test_no_full_mask_is_saved():

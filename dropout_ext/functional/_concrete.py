@@ -58,7 +58,7 @@ class _Concrete(Function):
     def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
         x, p, key = ctx.saved_tensors
         mask = _soft_mask(grad_out, p, key, *ctx.settings)
-        grad_x = (grad_out * mask).div_(1 - p)
+        grad_x = grad_out * (mask / (1 - p))
         grad_p = None if x is None else (grad_x * x * _slope(mask, p, ctx.settings[0])).sum() / (1 - p)
         return grad_x.to(grad_out.dtype), grad_p, None, None, None
 

@@ -59,7 +59,7 @@ def _kept(x: Tensor, key: Tensor, p: float, block_size: int, shared: tuple[int, 
 
     # A block never crosses the edge of its map, so all maps can be treated as one long row. Shifting that row
     # takes one contiguous loop, however small the maps are.
-    flat = F.pad(corners, (0, wide - 1, 0, tall - 1), value=True).flatten()
+    flat = F.pad(corners, (0, wide - 1, 0, tall - 1), value=True).reshape(-1)
     flat = torch.cat([flat.new_ones((tall - 1) * width + wide - 1), flat])
     return _spread(_spread(flat, wide, 1), tall, width).view(*maps, height, width).to(torch.uint8)
 

@@ -1,8 +1,10 @@
+"""Fast dropout (Wang & Manning 2013)."""
+
 import torch
 import torch.nn.functional as F
 from torch import Generator, Tensor
 
-from .._moments import deviation, dropout_variance, linear_variance, widened
+from .._moment_rules import added_by_dropout, deviation, linear_variance, with_room_to_square
 from .._noise import check_strength
 from ._extra import gaussian_noise
 from ._overridable import overridable
@@ -19,11 +21,25 @@ def fast_dropout_linear(
     key: Tensor | None = None,
     generator: Generator | None = None,
 ) -> Tensor:
-    """Normal samples with the mean and variance that each output of ``F.linear(dropout(x, p), weight, bias)`` has."""
+    """Normal samples with the mean and variance that each output of ``F.linear(dropout(x, p), weight, bias)`` has.
+
+    The mean is ``W x + b`` and the variance ``W^2 x^2 p / (1 - p)``, with the squares taken elementwise.
+
+    Args:
+        x, weight, bias: As for ``F.linear``.
+        p: The drop probability of the dropout that the noise stands for. It has to be below 1.
+        training: If false, the result is ``F.linear(x, weight, bias)``.
+        key: Fixes the noise; see `make_key`.
+        generator: Takes the place of PyTorch's default generator.
+
+    Example:
+        >>> DF.fast_dropout_linear(torch.randn(8, 64), torch.randn(32, 64), p=0.2).shape
+        torch.Size([8, 32])
+    """
     check_strength("gaussian", p)
     mean = F.linear(x, weight, bias)
     if not training or p == 0:
         return mean
-    std = deviation(linear_variance(dropout_variance(widened(x.to(mean.dtype)), None, p), weight))
+    std = deviation(linear_variance(added_by_dropout(with_room_to_square(x.to(mean.dtype)), None, p), weight))
     z = gaussian_noise(std.new_zeros(std.shape), 1.0, key=key, generator=generator)
     return torch.addcmul(mean, std, z).to(mean.dtype)

@@ -128,7 +128,7 @@ class ConcreteDropout(LeafModule, nn.Dropout):
         return (decay / q - _ENTROPY_WEIGHTS[task] * features * entropy) / examples
 
     def extra_repr(self) -> str:
-        rate = "..." if self.p_logit.is_meta else f"{self.p:.4g}"
+        rate = "..." if self.p_logit.is_meta or torch.compiler.is_compiling() else f"{self.p:.4g}"
         return f"p={rate}, temperature={self.temperature}, shared_dims={self.shared_dims}"
 
 

@@ -3,6 +3,7 @@
 from typing import Any
 
 from torch import Tensor, nn
+from torch.compiler import is_compiling
 
 from .._core.torch_private_modules import children_of, replace_children, torch_layer_reading
 from ._base import LeafModule
@@ -50,6 +51,8 @@ class NoisyWeights(LeafModule):
         return value
 
     def __repr__(self) -> str:
+        if is_compiling():  # vmap names a module by its repr, and Dynamo cannot trace the copy below
+            return type(self).__name__
         # The rates are in extra_repr already, so a shallow copy is printed that does not list their holders.
         shown, children = object.__new__(type(self)), children_of(self)
         holders = {name: child for name, child in children.items() if name in _HOLDERS}

@@ -61,6 +61,12 @@ def test_tools_that_delete_dropout_keep_the_weights(make):
     assert torch.equal(model.train()(x), wanted)
 
 
+@each_linear
+def test_a_compiled_vmap(make):
+    run = torch.compile(torch.vmap(make(8, 8), randomness="different"), backend="aot_eager", fullgraph=True)
+    assert not torch.equal(*run(torch.ones(2, 3, 8)))
+
+
 def test_a_trainer_switches_off_layers_from_an_old_pickle():
     saved = torch.load(Path(__file__).parents[1] / "stored/modules-0.1.0.pt", weights_only=False)
     layers, x = saved["modules"]["layers"][13:16], torch.randn(3, 4)
