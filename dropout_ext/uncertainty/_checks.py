@@ -42,20 +42,3 @@ def as_scores(name: str, scores: Tensor) -> Tensor:
     if bad := int((~scores.isfinite()).sum()):
         raise ValueError(f"{name} has {bad} NaN or infinite scores among {len(scores)}")
     return scores
-
-
-def as_predictions(probabilities: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
-    """Check class probabilities and their labels, and return them on the CPU, the former in float64."""
-    check_batch("probabilities", probabilities, target)
-    probabilities, target = probabilities.detach().cpu().double(), target.cpu()
-    lowest, largest_sum = float(probabilities.min()), float(probabilities.sum(1).max())
-    # The slack covers a softmax rounded to bfloat16.
-    if not (lowest >= 0 and largest_sum <= 1.01):
-        raise ValueError(
-            f"probabilities must not be negative and each row must sum to at most 1, but the lowest is "
-            f"{lowest:.4g} and the largest sum {largest_sum:.4g}; apply softmax to logits first"
-        )
-    first, last, classes = int(target.min()), int(target.max()), probabilities.shape[1]
-    if first < 0 or last >= classes:
-        raise ValueError(f"target runs from {first} to {last} but there are {classes} classes")
-    return probabilities.clamp(max=1), target

@@ -7,18 +7,26 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from .._core.torch_private_modules import WideBuffers
 from ._checks import check_batch, check_non_negative, check_positive, check_probability
-from ._logits import pick, widen
+from ._logits import pick, wide_default_dtype, widen
 
 # A budget that cannot be met would otherwise take the penalty to 0 or inf, and it would never return.
 _PENALTY_RANGE = (1e-12, 1e12)
 
 
 class ConfidenceHead(nn.Module):
-    """Replaces a classifier's last linear layer, and returns ``(logits, confidence_logit)``.
+    """Takes the place of a classifier's last linear layer, and predicts a confidence beside the class logits.
 
-    Features of shape (batch, in_features) give shapes (batch, classes) and (batch,).
-    The confidence is ``confidence_logit.sigmoid()``.
+    A call returns ``(logits, confidence_logit)``, of shapes (batch, classes) and (batch,). The confidence is
+    ``confidence_logit.sigmoid()``. Train the head with `ConfidenceLoss`.
+
+    Args:
+        in_features: The size of the features that the head takes.
+        classes: The number of classes.
+
+    Example:
+        >>> logits, confidence_logit = ConfidenceHead(64, classes=10)(torch.randn(8, 64))
     """
 
     def __init__(self, in_features: int, classes: int) -> None:
@@ -31,15 +39,23 @@ class ConfidenceHead(nn.Module):
         return self.classifier(features), self.confidence(features).squeeze(-1)
 
 
-class ConfidenceLoss(nn.Module):
-    """Cross-entropy in which the model may buy hints by lowering its confidence c.
+class ConfidenceLoss(WideBuffers):
+    """Cross-entropy in which the model may buy hints by lowering its confidence c (DeVries & Taylor 2018).
 
-    A hinted example is scored on ``c * softmax(logits) + (1 - c) * onehot(target)``, and every example pays
-    ``penalty * -log(c)``. Each call in training mode moves the ``penalty`` buffer by 1%, so that the mean of
-    ``-log(c)`` settles at ``budget``. In eval mode the penalty stays and the hints are averaged, not drawn.
+    Call it with ``(logits, confidence_logit, target)``. A hinted example is scored on
+    ``c * softmax(logits) + (1 - c) * onehot(target)``, and every example pays ``penalty * -log(c)``. In eval mode the
+    hints are averaged instead of drawn, and the penalty does not move.
 
-    Once ``torch.distributed`` is initialised, every rank of ``process_group`` (by default, all of them) must
-    make each training call: the mean is taken over all their examples, which keeps their penalties equal.
+    Args:
+        budget: The mean of ``-log(c)`` to aim for. Each call in training mode moves the penalty by 1% towards it.
+        penalty: The penalty to start from. It is kept in the buffer ``penalty``, in float32 or wider.
+        hint_probability: The share of examples that get a hint.
+        process_group: Under ``torch.distributed``, the ranks that share one penalty; by default all of them. Each of
+            them has to make every training call.
+
+    Example:
+        >>> head, criterion = ConfidenceHead(64, classes=10), ConfidenceLoss(budget=0.3)
+        >>> criterion(*head(torch.randn(8, 64)), torch.randint(10, (8,))).backward()
     """
 
     penalty: Tensor
@@ -58,7 +74,7 @@ class ConfidenceLoss(nn.Module):
         self.budget = budget
         self.hint_probability = hint_probability
         self.process_group = process_group
-        self.register_buffer("penalty", torch.tensor(float(penalty)))
+        self.register_buffer("penalty", torch.tensor(float(penalty), dtype=wide_default_dtype()))
 
     def forward(self, logits: Tensor, confidence_logit: Tensor, target: Tensor) -> Tensor:
         check_batch("logits", logits, target)
@@ -67,6 +83,8 @@ class ConfidenceLoss(nn.Module):
                 f"confidence_logit has shape {tuple(confidence_logit.shape)} but logits has "
                 f"{tuple(logits.shape)}; expected one value an example"
             )
+        if self.penalty.itemsize < 4:  # a loader or a mixed-precision wrapper has put its own tensor there
+            self.penalty = widen(self.penalty).clamp(*_PENALTY_RANGE)
         z = widen(confidence_logit).flatten()
         log_confidence = F.logsigmoid(z)
         unaided = pick(widen(logits).log_softmax(1), target)
@@ -93,11 +111,19 @@ class ConfidenceLoss(nn.Module):
 
 
 def preprocess_input(model: Callable[[Tensor], tuple[Tensor, Tensor]], x: Tensor, epsilon: float = 0.001) -> Tensor:
-    """Move each element of x by ``epsilon`` in the direction that raises the model's confidence.
+    """Moves each element of ``x`` by ``epsilon`` in the direction that raises the model's confidence.
 
-    Familiar inputs tend to gain more than outliers. ``model`` returns ``(logits, confidence_logit)`` and
-    should be in eval mode. Its gradients are left alone, and the call works under ``no_grad`` and
-    ``inference_mode``.
+    Familiar inputs tend to gain more confidence than outliers, so score the result in place of ``x``. The call costs a
+    forward and a backward pass, leaves the model's gradients alone, and works under ``no_grad`` and ``inference_mode``.
+
+    Args:
+        model: Returns ``(logits, confidence_logit)``, and should be in eval mode.
+        x: A batch of inputs. In half precision, a step as small as the default is lost to rounding on large values.
+        epsilon: The size of the step.
+
+    Example:
+        >>> model = ConfidenceHead(64, classes=10).eval()
+        >>> confidence = model(preprocess_input(model, torch.randn(8, 64)))[1].sigmoid()
     """
     check_non_negative(epsilon=epsilon)
     if not x.is_floating_point():

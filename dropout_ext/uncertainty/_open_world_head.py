@@ -9,10 +9,20 @@ from ._logits import widen
 
 
 class OpenWorldHead(nn.Module):
-    """ReLU, Linear, ReLU, Linear: maps a latent to ``classes + 1`` logits, the last for "none of these".
+    """Maps a latent to ``classes + 1`` logits, the last of which stands for "none of these".
 
-    The backbone should end *before* its last ReLU. If real latents were never negative, the head could tell
-    sampled ones by their signs alone. This head is sampled in closed form, without autograd.
+    The layers are ReLU, Linear, ReLU and Linear. End the backbone *before* its last ReLU: if real latents were never
+    negative, the head could tell sampled ones by their signs alone. Train it with `OpenWorldLoss`, which samples this
+    head faster than any other.
+
+    Args:
+        in_features: The size of a latent.
+        classes: The number of real classes.
+        hidden_features: The width of the hidden layer.
+
+    Example:
+        >>> OpenWorldHead(32, classes=10)(torch.randn(8, 32)).shape
+        torch.Size([8, 11])
     """
 
     def __init__(self, in_features: int, classes: int, hidden_features: int = 128) -> None:
@@ -26,6 +36,8 @@ class OpenWorldHead(nn.Module):
 
 
 class OpenWorldScores(NamedTuple):
+    """What `open_world_scores` returns."""
+
     probabilities: Tensor
     """The first K entries of the softmax, not renormalised: they sum to ``1 - uncertainty``."""
     confidence: Tensor
@@ -35,7 +47,16 @@ class OpenWorldScores(NamedTuple):
 
 
 def open_world_scores(logits: Tensor) -> OpenWorldScores:
-    """Read logits of shape (..., K + 1)."""
+    """Splits an open-world head's logits into class probabilities, a confidence and an uncertainty.
+
+    Args:
+        logits: Shape (..., K + 1), for K classes.
+
+    Example:
+        >>> probabilities, confidence, uncertainty = open_world_scores(torch.randn(8, 11))
+        >>> probabilities.shape
+        torch.Size([8, 10])
+    """
     if logits.dim() == 0 or logits.shape[-1] < 2:
         raise ValueError(f"logits must have shape (..., classes + 1), got {tuple(logits.shape)}")
     softmax = widen(logits).softmax(-1)

@@ -5,18 +5,30 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from .._core.torch_private_modules import WideBuffers
 from ._checks import check_batch, check_non_negative, check_positive, check_probability
-from ._logits import pick, widen
+from ._logits import pick, wide_default_dtype, widen
 from ._sgld import evaluating, head_logits, sample_latents
 
 
-class OpenWorldLoss(nn.Module):
-    """Cross-entropy over K + 1 logits, plus ``weight * -log(u)`` on latents sampled from the head.
+class OpenWorldLoss(WideBuffers):
+    """The loss of the open-world softmax, which teaches the last logit to mean "none of these" (Wang et al. 2021).
 
-    ``head`` is the part of the model that maps a latent of ``latent_shape`` to ``logits``. Each call in
-    training mode takes ``samples`` chains from the ``replay`` buffer, restarts each with probability
-    ``restart_probability``, advances them with :func:`sample_latents` and stores them. In eval mode the
-    loss is the cross-entropy alone.
+    Call it with ``(logits, target, head)``, where ``head`` is the part of the model that maps a latent to ``logits``.
+    The loss is the cross-entropy over K + 1 logits, plus ``weight * -log(u)`` on latents that `sample_latents` finds,
+    where u is the last probability. In eval mode it is the cross-entropy alone.
+
+    Args:
+        latent_shape: The shape of one input of the head.
+        weight: The weight of the term on sampled latents.
+        samples: The number of chains that each training call advances.
+        steps, step_size, noise: As for `sample_latents`.
+        buffer_size: The number of chains that are kept between calls, in the buffer ``replay``, in float32 or wider.
+        restart_probability: The probability that a chain starts again from near zero.
+
+    Example:
+        >>> head, criterion = OpenWorldHead(32, classes=10), OpenWorldLoss(latent_shape=32, steps=20)
+        >>> criterion(head(torch.randn(8, 32)), torch.randint(10, (8,)), head).backward()
     """
 
     replay: Tensor
@@ -48,7 +60,7 @@ class OpenWorldLoss(nn.Module):
         self.step_size = step_size
         self.noise = noise
         self.restart_probability = restart_probability
-        self.register_buffer("replay", _restart(torch.empty(buffer_size, *shape)))
+        self.register_buffer("replay", _restart(torch.empty(buffer_size, *shape, dtype=wide_default_dtype())))
 
     def forward(self, logits: Tensor, target: Tensor, head: nn.Module) -> Tensor:
         check_batch("logits", logits, target)
@@ -56,6 +68,8 @@ class OpenWorldLoss(nn.Module):
         loss = -pick(widen(logits).log_softmax(1)[:, :-1], target).mean()
         if not self.training:
             return loss
+        if self.replay.itemsize < 4:  # a loader or a mixed-precision wrapper has put its own tensor there
+            self.replay = widen(self.replay)
         self._check_head(head, logits)
         rows = torch.randperm(len(self.replay), device=self.replay.device)[: self.samples]
         start = self.replay[rows]

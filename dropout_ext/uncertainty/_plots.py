@@ -6,20 +6,39 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from ._checks import as_predictions, as_scores, check_positive
+from ._checks import as_scores, check_positive
 from ._metrics import top_label
+from ._predictions import as_probabilities
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 
-def reliability_diagram(probabilities: Tensor, target: Tensor, bins: int = 15, *, ax: "Axes | None" = None) -> "Axes":
-    """Draw accuracy against confidence for each occupied bin, over bars of each bin's share of the examples.
+def reliability_diagram(
+    probabilities: Tensor,
+    target: Tensor,
+    bins: int = 15,
+    *,
+    ignore_index: int = -100,
+    from_logits: bool = False,
+    ax: "Axes | None" = None,
+) -> "Axes":
+    """Plots accuracy against confidence, over bars that show each bin's share of the predictions.
 
-    Points below the diagonal are overconfident. Returns the axes, on a new figure unless ``ax`` is given.
+    A point below the diagonal means that the model is overconfident there. Needs the ``plot`` extra.
+
+    Args:
+        probabilities, target, bins, ignore_index, from_logits: As for `calibration_metrics`.
+        ax: The Matplotlib axes to draw on. By default a new figure is made.
+
+    Returns:
+        The axes.
+
+    Example:
+        >>> ax = reliability_diagram(torch.randn(500, 10).softmax(1), torch.randint(10, (500,)))
     """
     check_positive(bins=bins)
-    confidence, correct = top_label(*as_predictions(probabilities, target))
+    confidence, correct = top_label(*as_probabilities(probabilities, target, ignore_index, from_logits))
     index = (confidence * bins).long()
     counts = index.bincount()
     (occupied,) = counts.nonzero(as_tuple=True)
@@ -37,9 +56,18 @@ def reliability_diagram(probabilities: Tensor, target: Tensor, bins: int = 15, *
 
 
 def score_histogram(scores: Mapping[str, Tensor], bins: int = 40, *, ax: "Axes | None" = None) -> "Axes":
-    """Draw one histogram for each named set of scores, on shared bins and each scaled to sum to one.
+    """Plots a histogram for each named set of scores, on shared bins. Needs the ``plot`` extra.
 
-    Returns the axes, on a new figure unless ``ax`` is given.
+    Args:
+        scores: Maps each name to a tensor with one score for each input. Each histogram is scaled to sum to one.
+        bins: The number of bins.
+        ax: The Matplotlib axes to draw on. By default a new figure is made.
+
+    Returns:
+        The axes.
+
+    Example:
+        >>> ax = score_histogram({"test set": torch.rand(500), "noise": torch.rand(500) / 2})
     """
     check_positive(bins=bins)
     if not scores:

@@ -38,10 +38,21 @@ def head_logits(head: nn.Module, latent: Tensor) -> Tensor:
 def sample_latents(
     head: nn.Module, start: Tensor, steps: int = 100, step_size: float = 2.0, noise: float = 0.001
 ) -> Tensor:
-    """Run one chain from each row of ``start`` towards latents to which ``head`` gives a low uncertainty u.
+    """Searches for latents to which an open-world head gives a low uncertainty u, by Langevin dynamics.
 
-    A step is ``z - step_size / 2 * grad(log(u + 1e-12)) + noise * N(0, 1)``, in float32 or wider, with the
-    head in eval mode. The head's gradients, modes and statistics are left alone.
+    A step is ``z - step_size / 2 * grad(log(u + 1e-12)) + noise * N(0, 1)``, in float32 or wider, with the head in
+    eval mode. The head's gradients, modes and statistics are left alone.
+
+    Args:
+        head: Maps a batch of latents to K + 1 logits.
+        start: One latent for each chain to start from.
+        steps: The number of steps.
+        step_size: How far a step follows the gradient.
+        noise: The standard deviation of the noise that each step adds.
+
+    Example:
+        >>> sample_latents(OpenWorldHead(32, classes=10), torch.zeros(64, 32), steps=20).shape
+        torch.Size([64, 32])
     """
     check_non_negative(steps=steps, step_size=step_size, noise=noise)
     closed_form = _has_closed_form(head) and start.dim() == 2

@@ -17,9 +17,18 @@ def best_split(high: Tensor, low: Tensor) -> tuple[float, float]:
 
 
 def confidence_threshold(confidence: Tensor, correct: Tensor) -> float:
-    """Choose an outlier threshold without outlier data: reject an input if ``confidence <= threshold``.
+    """Chooses a threshold for outliers without any outlier data. Reject an input if ``confidence <= threshold``.
 
-    Misclassified held-out examples stand in for outliers. ``correct`` is ``prediction == target``.
+    Misclassified held-out examples stand in for outliers: the threshold is the one that best separates them from
+    the examples that were classified correctly. There has to be at least one of each.
+
+    Args:
+        confidence: One score for each held-out example.
+        correct: ``prediction == target`` for the same examples.
+
+    Example:
+        >>> confidence_threshold(torch.tensor([0.25, 0.5, 0.75]), torch.tensor([False, False, True]))
+        0.5
     """
     confidence = as_scores("confidence", confidence)
     if correct.dtype != torch.bool:

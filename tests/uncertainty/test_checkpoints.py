@@ -47,6 +47,40 @@ def test_a_resumed_run_continues_identically(make_run, tmp_path):
     assert_close(resumed.state_dict(), run.state_dict(), rtol=0, atol=0)
 
 
+def built_in(dtype, make):
+    torch.set_default_dtype(dtype)
+    try:
+        return make()
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+def assigned(dtype, make):
+    run = make()
+    run.load_state_dict({name: value.to(dtype) for name, value in run.state_dict().items()}, assign=True)
+    return run
+
+
+@pytest.mark.parametrize("make_run", [ConfidenceRun, OpenWorldRun])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("narrowed", [lambda dtype, make: make().to(dtype), built_in, assigned])
+def test_a_half_precision_model_keeps_its_losses_state_in_float32(narrowed, dtype, make_run):
+    run = narrowed(dtype, make_run)
+    (before,) = (buffer.clone() for buffer in run.buffers())
+    assert run(torch.randn(8, 5, dtype=dtype), torch.randint(3, (8,))).isfinite()
+    (after,) = run.buffers()
+    assert after.dtype == torch.float32
+    assert not torch.equal(after, before.float())
+
+
+def test_a_cast_keeps_values_that_half_precision_cannot_hold():
+    losses = nn.ModuleList([ConfidenceLoss(penalty=1e-10), ConfidenceLoss(penalty=1e6), OpenWorldLoss(5)])
+    state = {name: value.clone() for name, value in losses.state_dict().items()}
+    assert_close(dict(losses.half().state_dict()), state, rtol=0, atol=0)
+    assert {buffer.dtype for buffer in losses.double().buffers()} == {torch.float64}
+    assert {(b.device.type, b.dtype) for b in losses.to("meta", torch.half).buffers()} == {("meta", torch.float32)}
+
+
 # Users' checkpoints hold these names and shapes, so every release must load them.
 RELEASED = {
     ConfidenceRun: {
