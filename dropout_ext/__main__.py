@@ -6,6 +6,7 @@ import sys
 from ._check import check
 from ._info import report
 from .bench import _command as bench
+from .bench._table import printable
 
 
 def main(arguments: list[str] | None = None) -> int:
@@ -23,7 +24,9 @@ def main(arguments: list[str] | None = None) -> int:
         else:
             bench.run(options)
     except (ValueError, OSError, ModuleNotFoundError) as error:
-        parser.exit(2, f"{parser.prog} {options.command}: {error}\n")
+        parser.exit(2, f"{parser.prog} {options.command}: {printable(str(error))}\n")
+    except KeyboardInterrupt:
+        parser.exit(130, f"{parser.prog} {options.command}: interrupted\n")
     return 0
 
 

@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -11,11 +12,13 @@ import torch
 from dropout_ext import backends
 from dropout_ext.__main__ import main
 from dropout_ext.backends._native import Cpu
-from dropout_ext.bench import _suites, load_results
+from dropout_ext.bench import Result, Timing, _command, _suites, load_results
 from dropout_ext.bench._case import calls
 from dropout_ext.bench._operations import operations
 
 QUICK = ["bench", "--device", "cpu", "--seconds", "0.002"]
+RESULTS = Path(__file__).parents[1] / "benchmarks/results"
+STORED = Path(__file__).parent / "stored/results-1.json"
 
 
 def run(*arguments, **environment):
@@ -101,6 +104,127 @@ def test_bad_arguments(arguments, message, capsys):
     with pytest.raises(SystemExit, match="2"):
         main([*QUICK, *arguments])
     assert message in capsys.readouterr().err
+
+
+def one_line(capsys, *arguments, status="2"):
+    with pytest.raises(SystemExit, match=status):
+        main([*QUICK, *map(str, arguments)])
+    (line,) = capsys.readouterr().err.splitlines()
+    return line
+
+
+def loaded_rows(capsys, *arguments):
+    main(["bench", "--load", *map(str, arguments)])
+    header, _, *rows = (line.split(" | ") for line in capsys.readouterr().out.splitlines() if line.startswith("|"))
+    return [{name.strip("| "): cell.strip("| ") for name, cell in zip(header, row, strict=True)} for row in rows]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "labels"),
+    [
+        (["--op", "alpha", "fused"], {"op": ["alpha", "fused"]}),
+        (["--shape", "4096,1024", "256"], {"shape": ["4096x1024", "256"]}),
+        (["--dtype", "bfloat16", "--layout", "channels_last"], {"dtype": ["bfloat16"], "layout": ["channels_last"]}),
+        (["--pass", "backward", "--through", "module"], {"pass": ["forward + backward"], "through": ["module"]}),
+    ],
+    ids=str,
+)
+def test_load_honours_the_filters(arguments, labels, capsys):
+    everything = loaded_rows(capsys, RESULTS / "elementwise-cpu.json")
+    wanted = [row["ours"] for row in everything if all(row[name] in values for name, values in labels.items())]
+    assert 0 < len(wanted) < len(everything)
+    assert [row["ours"] for row in loaded_rows(capsys, RESULTS / "elementwise-cpu.json", *arguments)] == wanted
+
+
+def test_a_filter_that_leaves_nothing_says_what_there_is(capsys):
+    assert one_line(capsys, "--load", STORED, "--op", "alpha").endswith("--op alpha; the choices are dropout")
+    assert one_line(capsys, "--load", STORED, "--backend", "cpu").endswith("they have no such label")
+
+
+@pytest.mark.parametrize("path", [STORED, *sorted(RESULTS.glob("*.json"))], ids=lambda path: path.name)
+def test_every_shipped_file_makes_a_chart(path, tmp_path, monkeypatch):
+    pytest.importorskip("matplotlib")
+    environment, results = load_results(path)
+    monkeypatch.setattr(_command, "load_results", lambda _: (environment, results[:: 1 + len(results) // 12]))
+    main(["bench", "--load", str(path), "--suite", "sweep", "--chart", str(tmp_path / "new/chart.svg")])
+    assert "#2b6cb0" in (tmp_path / "new/chart.svg").read_text()
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_file_with_a_byte_order_mark(encoding, tmp_path):
+    (tmp_path / "saved.json").write_text(STORED.read_text(), encoding, newline="\r\n")
+    assert load_results(tmp_path / "saved.json") == load_results(STORED)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("]}", "", "Expecting"),
+        ('"environment"', '"surroundings"', "'environment' is missing"),
+        ('"results": [', '"results": [7,', "in result 1, 'timings' is missing"),
+        ('"results": [', '"results": [], "others": [', "holds no results"),
+        ('"timings": {', '"timings": {}, "others": {', "'timings' is empty"),
+        ('{"op": "dropout"}', "[]", "'labels' is missing or is not a JSON object"),
+        ("0.25", '"0.25"', "'seconds' has to be a number, but is '0.25'"),
+        ("0.25", "0", "positive and finite, but is 0"),
+        ("0.25", "NaN", "but is nan"),
+        ("0.25", "1" + "0" * 400, "too large"),
+        ('"GB/s": 1.0', '"GB/s": null', "'GB/s' has to be a number"),
+        ('{"format"', "[" * 200_000, "recursion"),
+    ],
+    ids=lambda text: text[:20],
+)
+def test_a_malformed_file_gets_one_line(old, new, message, tmp_path, capsys):
+    (tmp_path / "bad.json").write_text(STORED.read_text().replace(old, new))
+    line = one_line(capsys, "--load", tmp_path / "bad.json")
+    assert "bad.json" in line
+    assert message in line
+
+
+def test_another_library_is_not_taken_for_pytorch():
+    timings = {
+        name: Timing(1.0, 0.0) for name in ("patched torch", "torch-uncertainty", "torchvision", "compiled torch")
+    }
+    assert Result({}, timings).torch_contenders() == ["compiled torch"]
+
+
+def test_labels_stay_text(tmp_path, capsys):
+    (tmp_path / "odd.json").write_text(STORED.read_text().replace("dropout", r"a | b\n\u001b<i>$\\x$"))
+    (row,) = loaded_rows(capsys, tmp_path / "odd.json", "--chart", tmp_path / "odd.png")
+    assert row["op"] == r"a \| b\\n\\x1b\<i>$\\x$"
+
+
+@pytest.mark.parametrize(
+    ("option", "name", "message"),
+    [
+        ("--chart", "new/chart.txt", "has to end in one of"),
+        ("--chart", "chart", "has to end in one of"),
+        ("--chart", "folder.png", "is a folder"),
+        ("--chart", "file/chart.png", "is not a folder"),
+        ("--chart", "x" * 300 + ".png", "too long"),
+        ("--json", "folder.png", "is a folder"),
+    ],
+    ids=lambda text: text[:20],
+)
+def test_a_bad_name_is_refused_before_measuring(option, name, message, tmp_path, capsys, monkeypatch):
+    monkeypatch.delattr(_command, "measure")
+    (tmp_path / "folder.png").mkdir()
+    (tmp_path / "file").touch()
+    assert message in one_line(capsys, option, tmp_path / name)
+    assert len(list(tmp_path.iterdir())) == 2
+
+
+def test_ctrl_c_gets_one_line_and_keeps_what_was_measured(tmp_path, capsys, monkeypatch):
+    saved, measure = tmp_path / "results.json", _command.measure
+
+    def measure_once(*arguments):
+        if saved.exists():
+            raise KeyboardInterrupt
+        return measure(*arguments)
+
+    monkeypatch.setattr(_command, "measure", measure_once)
+    assert one_line(capsys, "--shape", "64", "--json", saved, status="130").endswith("bench: interrupted")
+    assert len(load_results(saved)[1]) == 1
 
 
 def test_a_later_results_format_is_refused(tmp_path):

@@ -2,6 +2,7 @@
 
 import argparse
 import math
+import os
 from pathlib import Path
 
 import torch
@@ -13,7 +14,7 @@ from . import _suites
 from ._case import DTYPES, INTERFACES, LAYOUTS, PASSES, Case, measure
 from ._operations import operations
 from ._results import Result, load_results, save_results
-from ._table import table
+from ._table import printable, table
 
 _MOST_ELEMENTS = 2**30
 _MOST_CASES = 2000
@@ -36,7 +37,8 @@ def _positive(text: str) -> float:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     cases = parser.add_argument_group(
-        "cases", "Each of these narrows the suite. A shape, or no match, makes new cases."
+        "cases",
+        "Each of these narrows the suite, or the results of --load. Otherwise a shape or no match makes new cases.",
     )
     cases.add_argument("--suite", choices=["default", "full", "gpu", "sweep"], default="default")
     cases.add_argument("--op", nargs="+", choices=list(operations()))
@@ -97,17 +99,52 @@ def _measured(options: argparse.Namespace) -> tuple[dict[str, str], list[Result]
     return environment(device), results
 
 
+def _loaded(options: argparse.Namespace) -> tuple[dict[str, str], list[Result]]:
+    facts, results = load_results(options.load)
+    if not results:
+        raise ValueError(f"{options.load} holds no results")
+    filters = {
+        "op": options.op,
+        "shape": ["x".join(map(str, shape)) for shape in options.shape or ()],
+        "dtype": options.dtype,
+        "layout": options.layout,
+        "pass": [Case("dropout", (), passes=each).labels()["pass"] for each in options.passes or ()],
+        "through": options.interface,
+        "backend": options.backend and [options.backend],
+    }
+    for label, wanted in filters.items():
+        if wanted:
+            present = sorted({result.labels[label] for result in results if label in result.labels})
+            results = [result for result in results if result.labels.get(label) in wanted]
+            if not results:
+                there = f"the choices are {', '.join(present)}" if present else "they have no such label"
+                raise ValueError(f"no results in {options.load} are left with --{label} {' or '.join(wanted)}; {there}")
+    return facts, results
+
+
+def _check_writable(option: str, path: Path) -> None:
+    """Finds out before a long run, and without creating anything, whether its output can be saved."""
+    existing = next(each for each in (path, *path.absolute().parents) if each.exists())
+    if existing.is_dir() == (existing == path):
+        raise ValueError(f"{option} {path}: {existing} is {'a folder' if existing == path else 'not a folder'}")
+    if not os.access(existing, os.W_OK):
+        raise ValueError(f"{option} {path}: there is no permission to write to {existing}")
+
+
 def run(options: argparse.Namespace) -> None:
     if options.load and options.json:
         raise ValueError("--load measures nothing, so there is nothing for --json to save")
+    if options.json:
+        _check_writable("--json", options.json)
     if options.chart:
-        from ._chart import save_chart  # before measuring, in case matplotlib is missing
+        from ._chart import check_chart_format, save_chart  # before measuring, in case matplotlib is missing
 
-        options.chart.parent.mkdir(parents=True, exist_ok=True)
-    facts, results = load_results(options.load) if options.load else _measured(options)
+        check_chart_format(options.chart)
+        _check_writable("--chart", options.chart)
+    facts, results = _loaded(options) if options.load else _measured(options)
     if options.suite == "sweep":
         results.sort(key=Result.speedup_over_best)
-    print(", ".join(f"{name} {value}" for name, value in facts.items()), table(results), sep="\n\n")
+    print(printable(", ".join(f"{name} {value}" for name, value in facts.items())), table(results), sep="\n\n")
     print('\n"vs" is the other contender\'s time over ours, so above 1x ours is faster.')
     if options.chart:
         save_chart(options.chart, results, facts)
