@@ -16,6 +16,7 @@ _CLASSES: dict[type, type] = {}
 
 
 class _StandIn:
+    _class_names: tuple[str, ...]  # what the layer's class defines, and an instance may override
     _layer: nn.Module
     _replacements: dict[str, Tensor]
     _path: str  # from the outermost layer, with a trailing dot unless it is empty
@@ -30,7 +31,7 @@ class _StandIn:
 
     def __setattr__(self, name: str, value: Any) -> None:
         setattr(self._layer, name, value)
-        if hasattr(type(self), name) and name in self._layer.__dict__:
+        if name in self._class_names and name in self._layer.__dict__:
             object.__setattr__(self, name, value)
 
 
@@ -41,7 +42,8 @@ def unparametrized_class(layer: nn.Module) -> type:
 
 def stand_in_class(plain: type) -> type[Any]:
     if plain not in _CLASSES:
-        _CLASSES[plain] = type(plain.__name__, (_StandIn, plain), {})
+        names = ("forward", *sorted(set(dir(plain)) - set(dir(nn.Module))))
+        _CLASSES[plain] = type(plain.__name__, (_StandIn, plain), {"_class_names": names})
     return _CLASSES[plain]
 
 
@@ -55,8 +57,8 @@ def make_stand_in(
     stand_in = object.__new__(stand_in_class(plain))
     for name, value in (("_layer", layer), ("_replacements", replacements), ("_read", read), ("_path", path)):
         object.__setattr__(stand_in, name, value)
-    for name in layer.__dict__:
-        if hasattr(plain, name):  # Python would find the class's default before it asked __getattr__
+    for name in stand_in._class_names:
+        if name in layer.__dict__:  # Python would find the class's default before it asked __getattr__
             object.__setattr__(stand_in, name, getattr(layer, name))
 
     below = [name[len(path) :] for name in replacements if name.startswith(path) and "." in name[len(path) :]]

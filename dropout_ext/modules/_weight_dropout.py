@@ -13,6 +13,7 @@ from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 from torch.nn.utils.parametrize import is_parametrized
 
 from .. import functional as DF
+from .._core.torch_private_modules import children_of
 from .._layout import checked_dims
 from .._noise import check_p
 from ._noisy_weights import OUT_PROJ_REFUSAL, NoisyWeights, rate_in
@@ -29,6 +30,7 @@ class WeightDropped(NoisyWeights):
     """The first base of a layer that `weight_dropout` has changed; the second is the layer's own class."""
 
     _plain_class: type[Any]
+    _hides_methods: bool  # whether that class has a _call or a _compute of its own, which ours take the place of
     _dropped_weights: dict[str, tuple[int, ...]]  # each weight's name, and the dimensions that its mask repeats along
     weight_dropout_rates: nn.ModuleList  # an nn.Dropout for each of those, in the same order
 
@@ -56,13 +58,15 @@ class WeightDropped(NoisyWeights):
 
     def _compute(self, *args: Any, **kwargs: Any) -> Any:
         if _drops_whole_words(self._plain_class, self._dropped_weights):
-            return self._embed(*args, **kwargs)
-        dropped = {
-            name: DF.dropout(_weight(self, name), rate_in(holder), self.training, shared_dims=shared_dims)
-            for (name, shared_dims), holder in zip(
-                self._dropped_weights.items(), self.weight_dropout_rates, strict=True
-            )
-        }
+            return _embed(self, *args, **kwargs)
+        dropped, holders, is_unchanged = {}, children_of(children_of(self)["weight_dropout_rates"]).values(), True
+        for (name, shared_dims), holder in zip(self._dropped_weights.items(), holders, strict=True):
+            weight = _weight(self, name)
+            dropped[name] = DF.dropout(weight, rate_in(holder), self.training, shared_dims=shared_dims)
+            # A parametrised weight still goes to the stand-in, or forward would compute it a second time.
+            is_unchanged = is_unchanged and dropped[name] is weight and type(weight) is nn.Parameter
+        if is_unchanged and not self._hides_methods:
+            return self._plain_class.forward(self, *args, **kwargs)
         read: dict[str, bool] = {}
         out = self._plain_class.forward(make_stand_in(self, self._plain_class, dropped, read), *args, **kwargs)
         if self.training and len(read) < len(dropped):
@@ -71,15 +75,6 @@ class WeightDropped(NoisyWeights):
                 "as attributes, so their dropout had no effect. Apply weight_dropout to the layer that uses them"
             )
         return out
-
-    def _embed(self, input: Tensor) -> Tensor:
-        """Scales the rows that are looked up, which gives the result of dropout on the table without copying it."""
-        rows = self._plain_class.forward(self, input)
-        ones = torch.ones(
-            self.num_embeddings, 1, dtype=torch.promote_types(rows.dtype, torch.float32), device=rows.device
-        )
-        factors = DF.dropout(ones, rate_in(self.weight_dropout_rates[0]), self.training)
-        return rows if factors is ones else (rows * nn.functional.embedding(input, factors)).to(rows.dtype)
 
     def extra_repr(self) -> str:
         parts = [super().extra_repr(), f"weight_dropout={self.weight_dropout}"]
@@ -92,6 +87,8 @@ class WeightDropped(NoisyWeights):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
+        for name in state.get("_dropped_weights", ()):
+            _prepare_submodules(self, name)
         if "weight_dropout" in state:  # as pickled by release 0.1.0
             _start_without_rates(self)
             for name, p in vars(self).pop("weight_dropout").items():
@@ -148,17 +145,33 @@ class new_weight_dropped:
 @cache
 def _dropped_class(plain: type) -> type[Any]:
     stand_in_class(plain)
-    return type(f"WeightDropped{plain.__name__}", (WeightDropped, plain), {"_plain_class": plain})
+    facts = {"_plain_class": plain, "_hides_methods": hasattr(plain, "_call") or hasattr(plain, "_compute")}
+    return type(f"WeightDropped{plain.__name__}", (WeightDropped, plain), facts)
 
 
 def _drops_whole_words(plain: type[Any], weights: dict[str, tuple[int, ...]]) -> bool:
     return plain.forward is nn.Embedding.forward and len(weights) == 1 and weights.get("weight") == _WHOLE_WORDS
 
 
+def _embed(layer: Any, input: Tensor) -> Tensor:
+    """Scales the rows that are looked up, which gives the result of dropout on the table without copying it."""
+    rows = layer._plain_class.forward(layer, input)
+    ones = torch.ones(layer.num_embeddings, 1, dtype=torch.promote_types(rows.dtype, torch.float32), device=rows.device)
+    factors = DF.dropout(ones, rate_in(layer.weight_dropout_rates[0]), layer.training)
+    return rows if factors is ones else (rows * nn.functional.embedding(input, factors)).to(rows.dtype)
+
+
 def _weight(layer: Any, name: str) -> Any:
     for part in name.split("."):
         layer = getattr(layer, part)
     return layer
+
+
+def _prepare_submodules(layer: nn.Module, name: str) -> None:
+    """Makes the classes of the stand-ins on the way to a weight, so that the first call can be a compiled one."""
+    for part in name.split(".")[:-1]:
+        layer = layer.get_submodule(part)
+        stand_in_class(unparametrized_class(layer))
 
 
 def _start_without_rates(layer: Any) -> None:
@@ -169,6 +182,7 @@ def _start_without_rates(layer: Any) -> None:
 def _set_rate(layer: Any, name: str, p: float, shared_dims: tuple[int, ...]) -> None:
     if name not in layer._dropped_weights:
         layer.weight_dropout_rates.append(nn.Dropout().train(layer.training))
+    _prepare_submodules(layer, name)
     layer._dropped_weights[name] = shared_dims
     layer.weight_dropout_rates[list(layer._dropped_weights).index(name)].p = p
 

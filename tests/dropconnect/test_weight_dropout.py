@@ -242,6 +242,16 @@ def test_attention_takes_keywords_and_stays_whole_in_an_fx_graph():
     assert torch.equal(graph.eval()(x), model.eval()(x))
 
 
+def test_the_first_call_can_be_compiled_for_a_new_kind_of_submodule():
+    class Inner(nn.Linear):
+        pass
+
+    block = Block()
+    block.layers = Inner(3, 4)
+    layer = torch.compile(dx.weight_dropout(block, "layers.weight"), backend="aot_eager", fullgraph=True)
+    assert 0.1 < dropped_share(layer, torch.randn(2, 3), block.layers.weight) < 0.9
+
+
 def test_what_forward_assigns_is_kept():
     layer = dx.weight_dropout(Transposed())
     for _ in range(2):
