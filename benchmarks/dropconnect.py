@@ -171,7 +171,7 @@ def main() -> None:
     parser.add_argument("--device", type=torch.device, default="cpu")
     parser.add_argument("--out", type=Path, help="folder for the results file")
     parser.add_argument("--quick", action="store_true", help="tiny sizes, for a rehearsal")
-    parser.add_argument("--moments", action="store_true", help="time only moment propagation")
+    parser.add_argument("--moments", action="store_true", help="time only moment propagation, also in deep networks")
     parser.add_argument("--errors", action="store_true", help="compare propagated moments with true samples instead")
     parser.add_argument("--resident", type=int, nargs=3, help=argparse.SUPPRESS)
     args = parser.parse_args()
@@ -186,8 +186,9 @@ def main() -> None:
     cases = () if args.moments else CONTENDERS
     groups = {case: list(time_layers(case, all_sizes, device, seconds)) for case in cases}
     groups["moments"] = [time_moments(sizes, device, seconds) for sizes in all_sizes]
-    deep_sizes = [(4, 8, 2)] if args.quick else DEEP_SIZES
-    groups["deep moments"] = [time_deep_moments(sizes, device, seconds) for sizes in deep_sizes]
+    if args.moments:
+        deep_sizes = [(4, 8, 2)] if args.quick else DEEP_SIZES
+        groups["deep moments"] = [time_deep_moments(sizes, device, seconds) for sizes in deep_sizes]
     for case, results in groups.items():
         print(table(results), end="\n\n")
         for name, target in TARGETS.get(case, {}).items() if device.type == "cpu" and not args.quick else ():
@@ -197,7 +198,8 @@ def main() -> None:
             )
     if args.out:
         results = [result for group in groups.values() for result in group]
-        save_results(args.out / f"dropconnect-{device.type}.json", results, device)
+        name = "moments" if args.moments else "dropconnect"
+        save_results(args.out / f"{name}-{device.type}.json", results, device)
 
 
 if __name__ == "__main__":
