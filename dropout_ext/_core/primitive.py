@@ -35,14 +35,14 @@ def is_recorded_for_export() -> bool:
     return torch.compiler.is_exporting() or torch.jit.is_tracing()
 
 
-def _prepare_dynamo() -> None:
+def prepare_dynamo() -> None:
     if is_dynamo_compiling():
         from . import dynamo  # noqa: F401 (Dynamo runs the import as it traces)
 
 
 def is_exported() -> bool:
     """Whether the call is being recorded for a program that should run where this library is not installed."""
-    _prepare_dynamo()
+    prepare_dynamo()
     return is_recorded_for_export()
 
 

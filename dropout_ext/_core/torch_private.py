@@ -14,7 +14,7 @@ from operator import or_
 from typing import Any, NoReturn
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.autograd import Function, forward_ad
 from torch.compiler import is_dynamo_compiling
 
@@ -140,6 +140,10 @@ set_forward_grad_enabled = _find("torch.autograd.forward_ad:_set_fwd_grad_enable
 def inside_forward_ad() -> bool:
     """Whether tensors may have tangents. If PyTorch no longer says, they may."""
     return getattr(forward_ad, "_current_level", 0) >= 0
+
+
+def inside_transform() -> bool:
+    return inside_torch_func() or inside_forward_ad()
 
 
 def schema_of(operator: Any) -> Any:
@@ -460,34 +464,6 @@ def register_container(kind: type, flatten: Callable[..., Any], unflatten: Calla
         pytree.register_pytree_node(kind, flatten, unflatten, serialized_type_name=name, flatten_with_keys_fn=with_keys)
 
 
-def children(module: torch.nn.Module) -> Any:
-    return module._modules
-
-
-def eager_call(module: torch.nn.Module) -> Callable[..., Any]:
-    """The module's call with its hooks, but not compiled."""
-    return module._call_impl
-
-
-def route_calls(table: dict[str, Any], call: Callable[..., Any]) -> None:
-    """Makes the module whose ``__dict__`` this is hand each of its calls to ``call``."""
-    table["_compiled_call_impl"] = call
-
-
-def uncompiled(module: torch.nn.Module) -> torch.nn.Module | None:
-    """The module inside, if this one came from ``torch.compile``."""
-    return module._modules.get("_orig_mod") if isinstance(module._modules, dict) else None
-
-
-def is_uninitialised(table: dict[str, Any]) -> bool:
-    """Whether this is the ``__dict__`` of a lazy module that has not run yet."""
-    return "_initialize_hook" in table
-
-
-def has_forward_hooks(module: torch.nn.Module) -> bool:
-    return bool(module._forward_hooks or module._forward_pre_hooks)
-
-
 def onednn_weight(weight: Tensor) -> Tensor:
     """A linear layer's weight, packed for `onednn_linear`."""
     return find_now("torch:ops.mkldnn._reorder_linear_weight")(weight, 1024)
@@ -508,6 +484,96 @@ def fake_with_free_batch(tensors: list[Tensor], is_batched: list[bool]) -> tuple
         dims = [shapes.DimDynamic.DUCK if batched and dim == 0 else shapes.DimDynamic.STATIC for dim in range(x.dim())]
         fakes.append(mode.from_tensor(x, symbolic_context=shapes.StatelessSymbolicContext(dims)))
     return fakes, lambda: [str(guard.expr) for guard in sizes.guards]
+
+
+# ---- Modules
+
+_PACKAGE_OF_TORCH_LAYERS = nn.modules.__path__[0]
+
+
+def children_of(module: nn.Module) -> dict[str, Any]:
+    """The module's children by name. Unlike ``named_children``, this lists a child that is used twice both times."""
+    return module._modules
+
+
+def replace_children(module: nn.Module, children: dict[str, Any]) -> None:
+    """Gives a shallow copy of a module its own children, and leaves those of the original alone."""
+    object.__setattr__(module, "_modules", children)
+
+
+def has_forward_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
+def eager_call(module: nn.Module) -> Callable[..., Any]:
+    """The module's call with its hooks, but not compiled."""
+    return module._call_impl
+
+
+def route_calls(table: dict[str, Any], call: Callable[..., Any]) -> None:
+    """Makes the module whose ``__dict__`` this is hand each of its calls to ``call``."""
+    table["_compiled_call_impl"] = call
+
+
+def uncompiled(module: nn.Module) -> nn.Module | None:
+    """The module inside, if this one came from ``torch.compile``."""
+    return module._modules.get("_orig_mod") if isinstance(module._modules, dict) else None
+
+
+def is_uninitialised(table: dict[str, Any]) -> bool:
+    """Whether this is the ``__dict__`` of a lazy module that has not run yet."""
+    return "_initialize_hook" in table
+
+
+def refresh_recurrent_weights(stand_in: nn.RNNBase) -> None:
+    """Makes a stand-in for an RNN read its weights again, since ``forward`` takes them from a cached list."""
+    weights = [getattr(stand_in, name) for name in stand_in._flat_weights_names]
+    object.__setattr__(stand_in, "_flat_weights", weights)
+    # With no references to compare, forward does not move the layer's other parameters to a new cuDNN buffer.
+    object.__setattr__(stand_in, "_flat_weight_refs", [None] * len(weights))
+
+
+class WideBuffers(nn.Module):
+    """A module whose buffers follow ``.to()`` to any device, but to no floating-point type below float32."""
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        def convert(x: Tensor) -> Tensor:
+            out = fn(x)
+            return x.to(out.device, torch.float32) if out.is_floating_point() and out.itemsize < 4 else out
+
+        return super()._apply(convert, recurse)
+
+
+def torch_layer_reading() -> str | None:
+    """For a call from ``__getattr__``: which of PyTorch's layers reads the attribute in its ``forward``, if any.
+
+    The result is the name of that layer's file, such as ``"activation.py"`` for ``nn.MultiheadAttention``.
+    """
+    if is_dynamo_compiling():
+        return _torch_layer_in_trace()
+    frame: Any = sys._getframe(2)
+    while frame is not None and frame.f_code.co_name == "__getattr__":
+        frame = frame.f_back
+    return None if frame is None else _torch_layer_at(frame.f_code.co_filename, frame.f_code.co_name)
+
+
+def _torch_layer_at(file: str, function: str) -> str | None:
+    # After a graph break, the compiler runs the rest of forward under a longer name.
+    if "forward" in function and file.startswith(_PACKAGE_OF_TORCH_LAYERS):
+        return file[len(_PACKAGE_OF_TORCH_LAYERS) + 1 :]
+    return None
+
+
+def _torch_layer_in_trace() -> str | None:
+    """The same answer from the frames that Dynamo is tracing, which are not on Python's stack."""
+    for frame in reversed(find_now("torch._guards:TracingContext.extract_stack")()):
+        if frame.name not in ("__getattr__", "torch_layer_reading"):
+            return _torch_layer_at(frame.filename, frame.name)
+    return None
+
+
+# This is all that torch.compiler.assume_constant_result does, but calling it would load Dynamo, which takes a second.
+_torch_layer_in_trace._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 # ---- GPUs

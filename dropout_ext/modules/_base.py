@@ -3,6 +3,8 @@ from typing import Any
 from torch import Tensor, nn
 from torch.fx import Proxy, Tracer
 
+from .._core.torch_private import has_forward_hooks
+
 
 class LeafModule(nn.Module):
     """A module that ``torch.fx`` keeps whole, like PyTorch's own, so that a graph follows train() and eval().
@@ -25,7 +27,7 @@ class LeafModule(nn.Module):
         if not type(self).forward.__module__.startswith("dropout_ext."):
             return self._compute(*inputs)  # a user's own forward is being traced, as for PyTorch's subclasses
         path = tracer.path_of_module(self)
-        if self._forward_hooks or self._forward_pre_hooks:
+        if has_forward_hooks(self):
             # The tracer is already recording the hooks, and calling the module would run them again.
             return tracer.create_proxy("get_attr", path, (), {}).forward(*inputs)
         return tracer.create_proxy("call_module", path, inputs, {})

@@ -5,8 +5,8 @@ import torch
 from torch import nn
 
 import dropout_ext as dx
-from dropout_ext.mc._statistics import Head, Statistics
 from dropout_ext.mc._ranks import Ranks
+from dropout_ext.mc._statistics import Head, Statistics
 
 from .models import Net, mlp, unet
 

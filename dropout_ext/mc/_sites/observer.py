@@ -4,14 +4,14 @@ import inspect
 from collections.abc import Callable
 from functools import cache, partial
 from itertools import count
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
-from ..._core import stream, torch_private
+from ..._core import torch_private
 from ..._core.checks import autocast, check_p, why_unsupported
-from ..._core.keys import check_key, position_of, signed
+from ..._core.keys import check_key, position_of
 from ..._core.layout import in_order, order_of
 from ..._core.primitive import OPERATORS, Primitive
 from ..._ops.dropconnect import DROPCONNECT

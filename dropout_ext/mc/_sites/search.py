@@ -157,7 +157,7 @@ class _Search:
         tried: set[Hashable] = set()
         while (candidate := next((g for g in map(group, base.reads) if g not in tried), None)) is not None:
             tried.add(candidate)
-            trial, fault = self._attempt(base, lambda read: group(read) in chosen or group(read) == candidate)  # noqa: B023
+            trial, fault = self._attempt(base, lambda read: group(read) in chosen or group(read) == candidate)
             if fault and (revealed := self._revealed):
                 raise RuntimeError(
                     f"cannot turn on {listed(visit.site for visit in revealed)}: the training flag that runs it also "
@@ -225,7 +225,7 @@ class _Search:
 
 def _check_names(plan: Plan, result: Pass) -> None:
     choice, modules = plan.call.choice, plan.call.modules
-    unreached = {name for name in modules.keys() - result.visits.called if not torch_private.children(modules[name])}
+    unreached = {name for name in modules.keys() - result.visits.called if not torch_private.children_of(modules[name])}
     sites = {*plan.seen, *(visit.site for visit in result.visits.all)}
     patterns = {"sites": () if isinstance(choice.sites, str) else choice.sites, "rates": choice.rates}
     for option, pattern in ((option, pattern) for option in patterns for pattern in patterns[option]):

@@ -127,7 +127,12 @@ class Visits:
         owner = self.path[-1]
         ordinals = self._ordinals[-1] = self._ordinals[-1] or Counter()
         ordinals[kind] += 1
-        if owner and kind != "inserted" and ordinals.total() == 1 and not torch_private.children(self._modules[owner]):
+        if (
+            owner
+            and kind != "inserted"
+            and ordinals.total() == 1
+            and not torch_private.children_of(self._modules[owner])
+        ):
             site = owner
         else:
             site = f"{owner}:{kind}" + (f"#{ordinals[kind]}" if ordinals[kind] > 1 else "")
