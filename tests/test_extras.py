@@ -44,6 +44,45 @@ def test_mc_modules_stay_on(module, parent):
     assert len(layer(torch.ones(64)).unique()) == 2
 
 
+@pytest.mark.parametrize("module", [dx.MCDropout, dx.MCAlphaDropout])
+@pytest.mark.parametrize("copied", [lambda x: x, copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+@torch.no_grad()
+def test_an_encoder_in_eval_mode_does_not_skip_them(module, copied):
+    layer = nn.TransformerEncoderLayer(8, 2, 16, dropout=0.0, batch_first=True)
+    layer.dropout2 = module(0.5)
+    encoder, x = copied(nn.TransformerEncoder(layer, 2).eval()), torch.randn(2, 5, 8)
+    for model in (encoder, torch.compile(encoder, backend="aot_eager", fullgraph=True)):
+        assert not torch.equal(model(x), model(x))
+    assert b"keep_called" not in pickle.dumps(encoder)
+
+
+def test_drop_path_takes_its_switches_by_keyword():
+    x = torch.ones(64, 3)
+    for call in (lambda: dx.DropPath(0.5, True), lambda: DF.drop_path(x, 0.5, True, False)):
+        with pytest.raises(TypeError, match="positional"):
+            call()
+    assert dx.DropPath(0.5)(x).unique(dim=0).tolist() == [[0] * 3, [2] * 3]
+    assert dx.DropPath(0.5, scale_by_keep=False)(x).unique(dim=0).tolist() == [[0] * 3, [1] * 3]
+    assert dx.DropPath(0.5, inplace=True)(x) is x
+
+
+@pytest.mark.parametrize("layer", [dx.GaussianDropout, dx.UniformDropout, dx.DropPath, dx.FusedDropout])
+def test_a_trainer_can_switch_every_rate_off(layer):
+    model, x = nn.Sequential(layer(0.5)), torch.ones(64, 2)
+    assert not torch.equal(model(x), x)
+    for module in model.modules():
+        if isinstance(module, nn.Dropout):
+            module.p = 0
+    assert torch.equal(model(x), x)
+
+
+def test_a_tool_that_removes_dropout_keeps_the_fused_activation():
+    from torch.fx.experimental.optimization import remove_dropout
+
+    model = nn.Sequential(dx.FusedDropout(0.5, "relu")).eval()
+    assert remove_dropout(model)(torch.tensor([-1.0, 1.0])).tolist() == [0, 1]
+
+
 def test_downscale_in_infer():
     module, x = dx.Dropout(0.25, mode="downscale_in_infer"), torch.ones(64)
     assert module(x).unique().tolist() == [0, 1]

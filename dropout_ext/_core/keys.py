@@ -146,8 +146,7 @@ def position_of(device: torch.device) -> int:
     if device.type == "cuda":
         generator = torch.cuda.default_generators[device.index]
         return hash((device.index, generator.initial_seed(), generator.get_offset()))
-    with torch_private.unobserved():
-        _scratch.draw_and_words[0](generator=torch.default_generator.clone_state())
+    torch_private.unobserved(lambda: _scratch.draw_and_words[0](generator=torch.default_generator.clone_state()))
     return last_position()
 
 

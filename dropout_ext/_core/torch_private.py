@@ -7,9 +7,9 @@ needs it, every call goes through the dispatcher instead.
 import pkgutil
 import sys
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from functools import cache, reduce
+from collections.abc import Callable
+from contextlib import nullcontext
+from functools import cache, partial, reduce
 from operator import or_
 from typing import Any, NoReturn
 
@@ -173,11 +173,11 @@ _no_function_modes = _find("torch._C:DisableTorchFunction")
 _no_transforms = _find("torch._C:_DisableFuncTorch")
 
 
-@contextmanager
-def unobserved() -> Iterator[None]:
-    """Hides operators on ordinary tensors from modes and transforms."""
+def unobserved(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Calls a function on ordinary tensors, hidden from modes and transforms."""
+    # A context manager written in Python could be left open by Ctrl-C.
     with _no_dispatch_modes(), _no_function_modes(), _no_transforms():
-        yield
+        return function(*args, **kwargs)
 
 
 _graph_task = _find("torch._C:_current_graph_task_id")
@@ -210,8 +210,8 @@ def may_be_checkpointed() -> bool:
 
 def check_patch_is_possible() -> None:
     """Raises `ChangedPyTorch` now, before any kernel of PyTorch's has been replaced."""
-    with unobserved():
-        inside_backward(), running_node_number(), next_node_number(), may_be_checkpointed(), running_compilation()
+    for needed in (inside_backward, running_node_number, next_node_number, may_be_checkpointed, running_compilation):
+        unobserved(needed)
 
 
 # ---- The compiler
@@ -398,32 +398,38 @@ class ThreadState:
 
 
 class _EagerThreads:
-    """Dynamo skips a function that it meets under a mode. Before torch 2.14 it then skipped that function for good.
+    """Dynamo runs a compiled function eagerly under a mode, but that takes some help for as long as any pass runs.
 
-    On those releases compiling is therefore paused, in every thread, for as long as any pass runs.
+    Before torch 2.14 it would skip that function for good, so compiling is paused. Later releases would raise for
+    ``fullgraph=True``, unless they take the call to be nested in another.
     """
 
     def __init__(self) -> None:
-        self._is_needed, self._lock = torch.__version__ < "2.14", threading.Lock()
-        self._users: set[object] = set()
-        self._pause: Any = None
+        self._lock, self._users = threading.Lock(), set[object]()
+        self._resume: Callable[[], object] | None = None
 
     def add(self, user: object) -> None:
-        if self._is_needed and "torch._dynamo" in sys.modules:
-            with self._lock:
-                self._users.add(user)
-                if self._pause is None:
-                    self._pause = find_now("torch._dynamo.eval_frame")._stance
-                    torch.compiler.set_stance("force_eager")
+        with self._lock:
+            self._users.add(user)
+            if self._resume is not None:
+                return
+            if count := getattr(_frames, "set_fullgraph_compiled_frame_count", None) if _SKIPS_ONCE else None:
+                self._resume = partial(count, -1)
+                count(1)
+            elif "torch._dynamo" in sys.modules:
+                frames = find_now("torch._dynamo.eval_frame")
+                self._resume = partial(setattr, frames, "_stance", frames._stance)
+                torch.compiler.set_stance("force_eager")
 
     def remove(self, user: object) -> None:
-        if self._users or self._pause:
-            with self._lock:
-                self._users.discard(user)
-                if not self._users and self._pause is not None:
-                    find_now("torch._dynamo.eval_frame")._stance, self._pause = self._pause, None
+        with self._lock:
+            self._users.discard(user)
+            if not self._users and self._resume is not None:
+                self._resume()
+                self._resume = None
 
 
+_SKIPS_ONCE = torch.__version__ >= "2.14"
 _eager_threads = _EagerThreads()
 
 
@@ -486,6 +492,11 @@ def fake_with_free_batch(tensors: list[Tensor], is_batched: list[bool]) -> tuple
     return fakes, lambda: [str(guard.expr) for guard in sizes.guards]
 
 
+def assuming_nothing(fake: Tensor, is_on: bool) -> Any:
+    """A context in which questions about this tensor's symbolic sizes are answered, but not held against them."""
+    return fake.fake_mode.shape_env.suppress_guards() if is_on else nullcontext()  # type: ignore[attr-defined]
+
+
 # ---- Modules
 
 _PACKAGE_OF_TORCH_LAYERS = nn.modules.__path__[0]
@@ -501,8 +512,17 @@ def replace_children(module: nn.Module, children: dict[str, Any]) -> None:
     object.__setattr__(module, "_modules", children)
 
 
+def keep_called(module: nn.Module, inputs: tuple[Tensor]) -> None:
+    """A forward pre-hook that does nothing, for parents that skip only children without hooks."""
+
+
+def without_keep_called(state: dict[str, Any]) -> dict[str, Any]:
+    hooks = state["_forward_pre_hooks"]
+    return state | {"_forward_pre_hooks": type(hooks)(item for item in hooks.items() if item[1] is not keep_called)}
+
+
 def has_forward_hooks(module: nn.Module) -> bool:
-    return bool(module._forward_hooks or module._forward_pre_hooks)
+    return bool(module._forward_hooks) or any(hook is not keep_called for hook in module._forward_pre_hooks.values())
 
 
 def eager_call(module: nn.Module) -> Callable[..., Any]:

@@ -80,13 +80,23 @@ def drop_path(
     input: Tensor,
     p: float = 0.5,
     training: bool = True,
-    inplace: bool = False,
     *,
+    scale_by_keep: bool = True,
+    inplace: bool = False,
     key: Tensor | None = None,
     generator: Generator | None = None,
 ) -> Tensor:
-    """Stochastic depth: dropout with one draw for each entry of dimension 0."""
-    return _noise(input, "bernoulli", p, training, inplace, key, generator, tuple(range(1, input.dim())))
+    """Stochastic depth: zeroes each example, which is an entry of dimension 0, with probability ``p``.
+
+    Args:
+        scale_by_keep: Whether to divide the other examples by ``1 - p``, as in timm.
+
+    Example:
+        >>> x = torch.randn(8, 16)
+        >>> y = x + DF.drop_path(x.tanh(), 0.1)
+    """
+    kind = "bernoulli" if scale_by_keep else "unscaled"
+    return _noise(input, kind, p, training, inplace, key, generator, tuple(range(1, input.dim())))
 
 
 @overridable

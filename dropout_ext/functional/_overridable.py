@@ -66,16 +66,15 @@ def overridable_noise(kind: str, shared_dims: SharedDims) -> Callable[[Function]
 
     def decorate(function: Function) -> Function:
         general = _checked(function, lambda: public)
-        default_p, default_training, _ = cast(tuple, function.__defaults__)
+        default_p, default_training, *takes_inplace = cast(tuple, function.__defaults__)
+        plain_rests = (tuple(takes_inplace), ())
 
-        def public(
-            input: Any, p: Any = default_p, training: Any = default_training, inplace: Any = False, **options: Any
-        ) -> Any:
-            if training is True and inplace is False and not options:
+        def public(input: Any, p: Any = default_p, training: Any = default_training, *rest: Any, **options: Any) -> Any:
+            if training is True and rest in plain_rests and not options:
                 out = quick_noise(input, kind, p, shared_dims)
                 if out is not None:
                     return out
-            return general(input, p, training, inplace, **options)
+            return general(input, p, training, *rest, **options)
 
         return cast(Function, _named_like(function, public))
 

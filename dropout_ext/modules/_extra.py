@@ -3,21 +3,22 @@
 from collections.abc import Sequence
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from .. import functional as DF
 from .._core.checks import check_p, check_strength
 from .._ops.fused import check_activation
 from ._base import LeafModule
+from ._held_rates import HoldsOneRate
 
 
-class _ScalingNoise(LeafModule):
+class _ScalingNoise(LeafModule, nn.Dropout):
     _kind: str
 
     def __init__(self, p: float, inplace: bool, shared_dims: Sequence[int]) -> None:
-        super().__init__()
         check_strength(self._kind, p)
-        self.p, self.inplace, self.shared_dims = p, inplace, tuple(shared_dims)
+        super().__init__(p, inplace)
+        self.shared_dims = tuple(shared_dims)
 
     def _options(self) -> dict[str, Any]:
         """None by default, so that the function can take its quick entry."""
@@ -66,29 +67,33 @@ class GaussianNoise(LeafModule):
         return f"std={self.std}, inplace={self.inplace}, shared_dims={self.shared_dims}"
 
 
-class DropPath(LeafModule):
-    """Stochastic depth: in training, zeroes whole examples and divides the rest by ``1 - p``."""
+class DropPath(LeafModule, nn.Dropout):
+    """Stochastic depth: in training, zeroes whole examples. See `functional.drop_path`."""
 
-    def __init__(self, p: float = 0.5, inplace: bool = False) -> None:
-        super().__init__()
+    scale_by_keep = True
+
+    def __init__(self, p: float = 0.5, *, scale_by_keep: bool = True, inplace: bool = False) -> None:
         check_p(p)
-        self.p, self.inplace = p, inplace
+        super().__init__(p, inplace)
+        self.scale_by_keep = scale_by_keep
 
     def _compute(self, input: Tensor) -> Tensor:
-        return DF.drop_path(input, self.p, self.training, self.inplace)
+        if self.scale_by_keep and not self.inplace:
+            return DF.drop_path(input, self.p, self.training)
+        return DF.drop_path(input, self.p, self.training, scale_by_keep=self.scale_by_keep, inplace=self.inplace)
 
     def extra_repr(self) -> str:
-        return f"p={self.p}, inplace={self.inplace}"
+        return super().extra_repr() + ("" if self.scale_by_keep else ", scale_by_keep=False")
 
 
-class FusedDropout(LeafModule):
+class FusedDropout(HoldsOneRate):
     """``residual + dropout(activation(input + bias))`` in one pass each way. See `functional.fused_dropout`."""
 
     def __init__(self, p: float = 0.5, activation: str | None = None) -> None:
         super().__init__()
         check_p(p)
         check_activation(activation)
-        self.p, self.activation = p, activation
+        self.dropout_rate, self.activation = nn.Dropout(p), activation
 
     def forward(self, input: Tensor, bias: Tensor | None = None, residual: Tensor | None = None) -> Tensor:
         return self._call(input, bias, residual)

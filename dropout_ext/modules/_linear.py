@@ -1,20 +1,17 @@
 """Linear layers with noise of their own. Their state dicts are those of ``nn.Linear``."""
 
-from typing import Any
-
 import torch
 from torch import Tensor, nn
 
 from .. import functional as DF
 from .._core.checks import check_p, check_strength
-from ._noisy_weights import NoisyWeights, rate_in
+from ._held_rates import HoldsOneRate
+from ._noisy_weights import NoisyWeights
 
 Device = torch.device | str | int | None
 
 
-class _NoisyLinear(NoisyWeights, nn.Linear):
-    dropout_rate: nn.Dropout
-
+class _NoisyLinear(NoisyWeights, HoldsOneRate, nn.Linear):
     def __init__(
         self, in_features: int, out_features: int, bias: bool, p: float, device: Device, dtype: torch.dtype | None
     ) -> None:
@@ -22,20 +19,6 @@ class _NoisyLinear(NoisyWeights, nn.Linear):
             raise TypeError(f"the third argument is bias, True or False, but got {bias}; pass the rate as p={bias}")
         super().__init__(in_features, out_features, bias, device, dtype)
         self.dropout_rate = nn.Dropout(p)
-
-    @property
-    def p(self) -> float:
-        """The drop probability, which can be changed at any time."""
-        return rate_in(self.dropout_rate)
-
-    @p.setter
-    def p(self, p: float) -> None:
-        self.dropout_rate.p = p
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        if "p" in state:  # as pickled by release 0.1.0
-            self.dropout_rate = nn.Dropout(vars(self).pop("p")).train(self.training)
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, p={self.p}"

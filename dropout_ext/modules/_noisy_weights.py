@@ -3,13 +3,9 @@
 from typing import Any
 
 from torch import Tensor, nn
-from torch.compiler import is_compiling
 
-from .._core.torch_private import children_of, replace_children, torch_layer_reading
-from ._base import LeafModule
-
-# The names of the children that hold a layer's rates.
-_HOLDERS = "dropout_rate", "weight_dropout_rates"
+from .._core.torch_private import torch_layer_reading
+from ._held_rates import HoldsRates
 
 OUT_PROJ_REFUSAL = (
     "nn.MultiheadAttention uses the weights of its out_proj without calling it, so noise on that layer would never "
@@ -28,12 +24,8 @@ class _NotForFusedKernels:
 _NOT_FOR_FUSED_KERNELS = _NotForFusedKernels()
 
 
-class NoisyWeights(LeafModule):
-    """A layer whose noise neither a trainer nor one of PyTorch's parent modules can overlook.
-
-    Trainers switch dropout off by setting ``p = 0`` on every ``nn.Dropout``. These layers cannot subclass it, because
-    other tools delete every ``nn.Dropout`` from a model, and would delete the weights too. Each rate is therefore
-    kept in an ``nn.Dropout`` child that is never called.
+class NoisyWeights(HoldsRates):
+    """A layer whose noise none of PyTorch's parent modules can overlook.
 
     Two of PyTorch's modules take a child's weights and bypass its ``forward``. A module does not know its parent, so
     the only moment at which the layer can notice is when the weights are read.
@@ -49,18 +41,3 @@ class NoisyWeights(LeafModule):
             if reader == "activation.py" and isinstance(self, nn.Linear):
                 raise RuntimeError(f"out_proj is a {type(self).__name__}, but {OUT_PROJ_REFUSAL}")
         return value
-
-    def __repr__(self) -> str:
-        if is_compiling():  # vmap names a module by its repr, and Dynamo cannot trace the copy below
-            return type(self).__name__
-        # The rates are in extra_repr already, so a shallow copy is printed that does not list their holders.
-        shown, children = object.__new__(type(self)), children_of(self)
-        holders = {name: child for name, child in children.items() if name in _HOLDERS}
-        vars(shown).update(vars(self) | holders)
-        replace_children(shown, {name: child for name, child in children.items() if name not in holders})
-        return super(NoisyWeights, shown).__repr__()
-
-
-def rate_in(holder: nn.Module) -> float:
-    """The holder's rate, or 0 if a tool has replaced the holder with a module such as ``nn.Identity``."""
-    return getattr(holder, "p", 0.0)

@@ -14,6 +14,7 @@ from torch.jit import is_scripting
 from .. import functional as DF
 from ..functional._standard import check_mode
 from ._base import LeafModule
+from ._stays_on import StaysOn
 
 
 class Dropout(LeafModule, nn.Dropout):
@@ -62,10 +63,8 @@ class Dropout(LeafModule, nn.Dropout):
         return super().extra_repr() + extras
 
 
-class MCDropout(Dropout):
+class MCDropout(StaysOn, Dropout):
     """Dropout that stays on in eval mode."""
-
-    _stays_on = True
 
 
 class Dropout1d(LeafModule, nn.Dropout1d):
@@ -123,10 +122,8 @@ class AlphaDropout(LeafModule, nn.AlphaDropout):
         return DF.alpha_dropout(input, self.p, self.training or self._stays_on)
 
 
-class MCAlphaDropout(AlphaDropout):
+class MCAlphaDropout(StaysOn, AlphaDropout):
     """Alpha dropout that stays on in eval mode."""
-
-    _stays_on = True
 
 
 class FeatureAlphaDropout(LeafModule, nn.FeatureAlphaDropout):

@@ -16,7 +16,8 @@ from .. import functional as DF
 from .._core.checks import check_p
 from .._core.layout import checked_dims
 from .._core.torch_private import children_of
-from ._noisy_weights import OUT_PROJ_REFUSAL, NoisyWeights, rate_in
+from ._held_rates import rate_in
+from ._noisy_weights import OUT_PROJ_REFUSAL, NoisyWeights
 from ._stand_in import make_stand_in, stand_in_class, unparametrized_class
 
 Layer = TypeVar("Layer", bound=nn.Module)
