@@ -64,8 +64,8 @@ def _ours(x: Tensor, p: float, train: bool, kind: str, shared_dims: SharedDims, 
         return x.copy_(out) if inplace else out
     if route is None:
         return None
-    out = None if inplace else quick_noise(x, kind, p, shared_dims)
-    return add_noise(x, kind, p, shared, inplace, None, None) if out is None else out
+    quick = None if inplace else quick_noise(x, kind, p, shared_dims)
+    return add_noise(x, kind, p, shared, inplace, None, None) if quick is None else quick
 
 
 def _dropout_kernel(name: str, kind: str, shared_dims: SharedDims) -> Callable[..., Tensor]:

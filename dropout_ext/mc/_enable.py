@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 from torch import nn
 
 from ..modules._extra import DropPath, GaussianNoise
-from ..modules._noisy_weights import NoisyWeights
+from ..modules._held_rates import HoldsRates
 from ._sites.passes import DROPOUT_LAYERS, Call
 from ._sites.search import search
 
@@ -28,8 +28,8 @@ def enable_dropout_only(model: Model, /, *example_args: Any, **example_kwargs: A
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model has to be an nn.Module, but got {type(model).__name__}")
-    known = (*DROPOUT_LAYERS, GaussianNoise, NoisyWeights)
-    on = {module for module in model.modules() if isinstance(module, known) and not isinstance(module, DropPath)}
+    known = (*DROPOUT_LAYERS, GaussianNoise, HoldsRates)
+    on = {module for module in model.modules() if issubclass(type(module), known) and not isinstance(module, DropPath)}
     if example_args or example_kwargs:
         call = Call(model, example_args, example_kwargs)
         # A flag is on or off for all the code that reads it, so reads are tried a module at a time.

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.fx import GraphModule
-from torch.fx.experimental.proxy_tensor import make_fx
 
 from .._core import torch_private
 from .._core.keys import draw_key_tensor
@@ -15,6 +14,7 @@ from .._core.primitive import is_compiled
 from .._core.torch_private import pytree
 from ._prediction import Prediction
 from ._sampler import Draws
+from ._sampling.tracing import Tracer
 from ._statistics import Head, class_dim_of, quantiles_of, scores_from, summarised_values
 
 
@@ -48,7 +48,7 @@ class ExportedPredictor(nn.Module):
         self, graph: GraphModule, inputs: list[Any], structures: tuple[Any, Any], is_batched: list[bool]
     ) -> None:
         super().__init__()
-        self.graph, (self._input_structure, self._output_structure) = graph, structures
+        self.program, (self._input_structure, self._output_structure) = graph, structures
         # For each input: the sizes and dtype of a tensor, with None for the batch, or else the value itself.
         batched = iter(is_batched)
         self._expected = [
@@ -80,7 +80,7 @@ class ExportedPredictor(nn.Module):
                 )
             tensors.append(x.contiguous())
         key = draw_key_tensor(tensors[0].device, None, is_compiled())
-        return pytree.tree_unflatten(self.graph(key, *tensors), self._output_structure)
+        return pytree.tree_unflatten(self.program(key, *tensors), self._output_structure)
 
 
 def _one_sample(draws: Draws, leaves: list[Any], structure: Any) -> Callable[..., list[Tensor]]:
@@ -125,31 +125,27 @@ def exported(
 
     device, masks = tensors[0].device, max(1, first.keys_used)
     # Added to a call's one key, it gives a seed to each mask and an offset to each sample.
-    steps = torch.zeros(masks, samples, 2, dtype=torch.int64)
-    steps[..., 0], steps[..., 1] = torch.arange(masks)[:, None] * 0x1E3779B97F4A7C15, torch.arange(samples)
-    steps, results = steps.to(device), {}
+    steps = torch.zeros(samples, masks, 2, dtype=torch.int64)
+    steps[..., 0], steps[..., 1] = torch.arange(masks) * 0x1E3779B97F4A7C15, torch.arange(samples)[:, None]
+    steps, results = steps.to(device), dict[str, Any]()
 
     def prediction(key: Tensor, *tensors: Tensor) -> list[Tensor]:
-        sample = torch.func.functionalize(lambda keys: one(keys, *(x.clone() for x in tensors)))
-        parts = (key + steps).split(chunk_size or samples, 1)
-        chunks = [torch.vmap(sample, 1, randomness="different")(keys) for keys in parts]
+        chunks = [run(keys, *tensors) for keys in (key + steps).split(chunk_size or samples)]
         outputs = [torch.cat(parts) if len(parts) > 1 else parts[0] for parts in zip(*chunks, strict=True)]
         summaries = {name: _summary(x, head, quantiles) for (name, head), x in zip(heads.items(), outputs, strict=True)}
         flat, results["structure"] = pytree.tree_flatten(summaries.get(None, summaries))
         return flat
 
     (keys, key, *fakes), assumptions = torch_private.fake_with_free_batch(
-        [steps[:, 0].clone(), steps[0, 0].clone(), *tensors], [False, False, *is_batched]
+        [steps[0].clone(), steps[0, 0].clone(), *tensors], [False, False, *is_batched]
     )
-    trace = lambda function: make_fx(function, tracing_mode="symbolic", _allow_non_fake_inputs=True)  # noqa: E731
+    tracer = Tracer()
     try:
         with torch.no_grad():
-            one = trace(_one_sample(draws, leaves, structure))(keys, *fakes)
-            graph = trace(prediction)(key, *fakes)
-    except RuntimeError as error:
+            run = tracer.over_samples(_one_sample(draws, leaves, structure), keys, *fakes)
+            graph = tracer.graph_of(prediction, key, *fakes)
+    except (RuntimeError, TypeError) as error:
         raise RuntimeError(f"the model cannot be exported, because tracing it raised {error!r}") from error
     if assumed := assumptions():
         raise RuntimeError(f"the model cannot be exported, because it depends on the batch size: it needs {assumed[0]}")
-    graph.graph.eliminate_dead_code()
-    graph.recompile()
     return ExportedPredictor(graph, leaves, (structure, results["structure"]), is_batched)

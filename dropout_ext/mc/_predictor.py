@@ -132,7 +132,7 @@ class MCPredictor:
         vars(self).update(state)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        """A `Prediction` for these inputs, or a dict of them if ``output`` is one. Memory does not grow with samples."""
+        """A `Prediction` for these inputs, or a dict of them if ``output`` is one."""
         draws = self._draws(args, kwargs, self._summarised, self._stream(), self._ranks)
         results = self._predict(draws, self._ranks)
         return results.get(None, results)
@@ -150,7 +150,7 @@ class MCPredictor:
         )
 
     def chunks(self, /, *args: Any, **kwargs: Any) -> Iterator[Any]:
-        """The draws of `sample`, a chunk at a time, for statistics of your own. With a group, each rank gets its share."""
+        """The draws of `sample`, a chunk at a time, for statistics of your own. In a group, a rank gets its share."""
         return map(_collect.as_output, self._raw_draws(args, kwargs).chunks(self._ranks.share(self.samples)))
 
     def explain(self, /, *args: Any, **kwargs: Any) -> Explanation:
@@ -193,7 +193,7 @@ class MCPredictor:
                 to the model's device. By default it takes the first item of a tuple or list, and any other batch whole.
             keep_samples: Makes ``result.samples`` the probabilities of every sample, of shape (samples, examples, ...).
             progress: Whether to show a progress bar.
-            split: With a group, every rank reads the same batches, and they split the ``"batches"`` or the ``"samples"``.
+            split: In a group, all ranks read the same batches, and split the ``"batches"`` or the ``"samples"``.
         """
         if split not in ("batches", "samples"):
             raise ValueError(f"split has to be 'batches' or 'samples', but got {split!r}")
@@ -251,6 +251,8 @@ class MCPredictor:
             raise ValueError("the model's output has no tensor in a tuple, list or dict: pick one with output=")
         if not draws.is_random():
             remedy = "Add dropout with insert={'a module': 0.1}, or raise a rate of 0 with rates={'*': 0.1}"
+            if error := draws.plan.error_in_training:
+                raise RuntimeError(f"cannot tell whether training turns on any dropout: the model then {error}")
             if not (sites := sites_of(draws)):
                 raise RuntimeError(f"no dropout runs in this model on these inputs, even in train mode. {remedy}")
             states = "; ".join(f"{site.name}: {site.note}" for site in sites[:8]) + ("; ..." if sites[8:] else "")

@@ -98,8 +98,8 @@ class Draws:
         for place, shape in self.first.mask_shapes.items():
             if (own := batch_dims(shape, alone.get(place), examples)) is None:
                 raise ValueError(
-                    f"consistent=True cannot tell the examples apart at {place[0]}, whose input has shape {tuple(shape)} "
-                    f"for {examples} examples. Leave it out with sites=, or use batches of one"
+                    f"consistent=True cannot tell the examples apart at {place[0]}, whose input has shape "
+                    f"{tuple(shape)} for {examples} examples. Leave it out with sites=, or use batches of one"
                 )
             dims[place] = own
         return dims

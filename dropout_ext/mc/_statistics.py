@@ -18,6 +18,8 @@ TASKS = ("classification", "segmentation", "multilabel", "regression")
 _FEW_CLASSES = 32
 # How far 16-bit rounding and a bicubic resize may take probabilities from a sum of 1, and from [0, 1].
 _SUM_TOLERANCE, _OVERSHOOT = 0.02, 0.25
+# Even around a lone bright pixel, that resize leaves a sum of at least this share of the absolute sum.
+_LEAST_POSITIVE = 0.6
 
 
 class Head(NamedTuple):
@@ -59,11 +61,12 @@ class ValueCheck:
             return
         # One sample clears most logits, and costs little.
         for values in (chunk[:1], chunk) if self._suspect else (chunk,):
-            low, high = values.nan_to_num(0.5).aminmax()
+            finite = values.nan_to_num(0.5).to(sum_dtype(values.dtype))
+            (low, high), surplus = finite.aminmax(), finite.sum() - _LEAST_POSITIVE * finite.abs().sum()
             sums = None if self._dim is None else values.sum(self._dim, dtype=sum_dtype(values.dtype))
             off = low.new_ones(()) if sums is None else (sums - 1).nan_to_num(0).abs().amax()
-            low, high, off = torch.stack([low, high, off.to(low.dtype)]).tolist()
-            is_near = low >= -_OVERSHOOT and high <= 1 + _OVERSHOOT
+            low, high, off, surplus = torch.stack([low, high, off, surplus]).tolist()
+            is_near = low >= -_OVERSHOOT and high <= 1 + _OVERSHOOT and surplus >= 0
             if self._suspect and not (is_near and (off <= _SUM_TOLERANCE or not self._from_linear_layer)):
                 self._suspect = False
                 return
@@ -71,8 +74,8 @@ class ValueCheck:
             raise ValueError(f"probabilities=True, but the output is outside [0, 1]: {low:.4g} to {high:.4g}")
         if self._head.probabilities and sums is not None and off > _SUM_TOLERANCE:
             raise ValueError(
-                f"probabilities=True, but the classes' sum is up to {off:.3g} away from 1. For independent labels, such "
-                "as a sigmoid's, use task='multilabel'"
+                f"probabilities=True, but the classes' sum is up to {off:.3g} away from 1. For independent labels, "
+                "such as a sigmoid's, use task='multilabel'"
             )
 
     def finish(self, ranks: Ranks) -> None:

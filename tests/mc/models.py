@@ -66,6 +66,13 @@ def vit(**rates):
     return vision.VisionTransformer(**sizes, **(rates or {"attn_drop_rate": 0.3})), torch.randn(2, 3, 8, 8)
 
 
+def gpt2():
+    transformers = pytest.importorskip("transformers")
+    sizes = {"vocab_size": 20, "n_positions": 16, "n_embd": 8, "n_layer": 1, "n_head": 2}
+    config = transformers.GPT2Config(**sizes, bos_token_id=0, eos_token_id=0, initializer_range=1.0)
+    return transformers.GPT2LMHeadModel(config)
+
+
 def recurrent(kind=nn.LSTM, **options):
     def forward(self, x):
         out, state = self.rnn(x)

@@ -128,15 +128,40 @@ def beyond_the_dispatcher(y):
         return y + 0
 
 
+@torch.library.custom_op("test_predictor::double_into", mutates_args=["out"])
+def double_into(x: torch.Tensor, out: torch.Tensor) -> None:
+    out.copy_(2 * x)
+
+
+def through_a_buffer(y):
+    out = torch.zeros(20)
+    double_into(y, out)
+    return out
+
+
+def with_autograd(y):
+    with torch.enable_grad():
+        leaf = y.detach().requires_grad_()
+        return torch.autograd.grad(leaf.sin().sum(), leaf)[0]
+
+
 @pytest.mark.parametrize(
     ("tail", "batching"),
     [
         (checked, "in chunks"),
-        (lambda y: y.data * 1, "once"),
-        (lambda y: y[y > 0].sum() + y, "once a sample"),
+        (lambda y: y.data * 1, "in chunks"),
+        (lambda y: y[y > 0].sum() + y, "whole model runs once a sample"),
         (lambda y: y * len(y.nonzero()), "nonzero that differs by sample"),
         (lambda y: torch.from_numpy(y.numpy() * 2), r"numpy\(\)"),
-        (lambda y: y + beyond_the_dispatcher(y), "differs from the model's own"),
+        (lambda y: y + beyond_the_dispatcher(y), "sampled tensors out of reach"),
+        (lambda y: y + torch.tensor([y.argmax()]), "whole model runs once a sample"),
+        (lambda y: y + torch.as_tensor([y[0], y[1]]).sum(), "whole model runs once a sample"),
+        (lambda y: y + float(f"{y.sum():.3f}"), "whole model runs once a sample"),
+        (lambda y: torch.from_dlpack(y) + 1, "whole model runs once a sample"),
+        (lambda y: copy.deepcopy(y) + 1, "whole model runs once a sample"),
+        (through_a_buffer, "may do more than its schema says"),
+        (with_autograd, "uses autograd inside forward"),
+        (lambda y: torch.cond(y.sum() > 10, torch.sin, torch.cos, (y,)), "whole model runs once a sample"),
         (lambda y: torch.add(y, 1, out=torch.empty(20)), "in chunks"),
         (lambda y: torch.eye(20).to_sparse() @ y[:, None], "in chunks"),
         (lambda y: torch.arange(20.0).expand_as(y) + y.unsqueeze_(0), "in chunks"),
@@ -189,9 +214,11 @@ def test_wrappers_and_contexts_change_nothing():
     assert not result.mean.is_inference()
 
 
-def test_a_compiled_part_runs_eagerly_and_is_still_compiled_afterwards():
-    graphs = []
-    part = torch.compile(nn.Sequential(nn.Dropout(), nn.ReLU()), backend=lambda graph, _: graphs.append(graph) or graph)
+@pytest.mark.parametrize("fullgraph", [False, True])
+def test_a_compiled_part_runs_eagerly_and_is_still_compiled_afterwards(fullgraph):
+    torch.compiler.reset()
+    graphs, layers = [], nn.Sequential(nn.Dropout(), nn.ReLU())
+    part = torch.compile(layers, backend=lambda graph, _: graphs.append(graph) or graph, fullgraph=fullgraph)
     assert dx.MCPredictor(nn.Sequential(part), 9).sample(torch.ones(9)).unique().tolist() == [0, 2]
     assert not graphs
     part(torch.ones(9))

@@ -1,5 +1,6 @@
 """Which sites are on, what is refused, and `enable_dropout_only`."""
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -72,12 +73,80 @@ def test_layer_drop_and_other_training_noise_stay_off():
     assert on(model, torch.ones(9)) == [":dropout", "layer"]
 
 
-def test_an_unknown_mask_is_reported_and_can_be_named():
-    masking = Net(lambda self, x: x * torch.bernoulli(x / 2) if self.training else x)
-    model, x = nn.Sequential(masking, nn.Dropout()), torch.ones(9)
-    with pytest.warns(UserWarning, match="0:random"):
-        assert on(model, x) == ["1"]
-    assert dx.MCPredictor(model, sites=["0:random"]).sample(x).unique().tolist() == [0, 1]
+def drawn_ahead(self, x):
+    mask = torch.rand(x.shape) > 0.5
+    return x * mask * 2 if self.training else x
+
+
+def by_a_hook():
+    model = nn.Sequential(nn.Identity())
+    model[0].register_forward_hook(lambda module, _, out: F.dropout(out, 0.5, module.training))
+    return model
+
+
+class SwitchedByTrain(nn.Module):
+    rate = 0.0
+
+    def train(self, mode=True):
+        self.rate = 0.5 * mode
+        return super().train(mode)
+
+    def forward(self, x):
+        return F.dropout(x, self.rate)
+
+
+def in_training(drop):
+    return lambda: Net(lambda self, x: drop(x) if self.training else x)
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        in_training(lambda x: x * (torch.rand_like(x) > 0.5) / 0.5),
+        in_training(lambda x: 2 * x * torch.bernoulli(x / 2)),
+        in_training(lambda x: x.masked_fill(torch.rand(x.shape) < 0.5, 0) * 2),
+        in_training(lambda x: torch.where(torch.randint(2, x.shape).bool(), 2 * x, 0)),
+        in_training(lambda x: x * torch.from_numpy(np.random.binomial(1, 0.5, x.shape)) * 2),
+        in_training(lambda x: x * torch.distributions.Bernoulli(0.5).sample(x.shape) * 2),
+        in_training(lambda x: torch.native_dropout(x, 0.5, True)[0]),
+        lambda: Net(drawn_ahead),
+        by_a_hook,
+        SwitchedByTrain,
+    ],
+)
+@pytest.mark.parametrize("mode", [True, False])
+def test_dropout_is_known_by_what_it_does(build, mode):
+    model = nn.Sequential(build(), nn.Dropout(0.75)).train(mode)
+    samples = dx.MCPredictor(model, 200).sample(torch.ones(2, 50))
+    assert samples.unique().tolist() == [0, 8]
+    assert samples.mean() == pytest.approx(1, abs=0.1)
+    assert len(samples.unique(dim=0)) == 200
+    assert dx.MCPredictor(model, 20, sites="1").sample(torch.ones(2, 50)).unique().tolist() == [0, 4]
+    assert all(module.training is mode for module in model.modules())
+
+
+def test_a_class_name_means_nothing():
+    named = type("DropPath", (nn.Module,), {"forward": lambda self, x: F.dropout(x, 0.5, self.training)})
+    per_example = in_training(lambda x: x * torch.rand(len(x), 1).round() * 2)
+    model = nn.Sequential(named(), per_example())
+    assert on(model, torch.ones(4, 3)) == ["0"]
+    assert on(model, torch.ones(4, 3), stochastic_depth=True) == ["0", "1:random"]
+
+
+def test_a_part_that_train_leaves_in_eval_mode_stays_off():
+    class Frozen(nn.Sequential):
+        def train(self, mode=True):
+            return super().train(False)
+
+    model = nn.Sequential(Frozen(nn.Dropout(0.75)), nn.Dropout())
+    assert dx.MCPredictor(model, 20).sample(torch.ones(9)).unique().tolist() == [0, 2]
+
+
+def test_a_flag_is_read_anew_in_each_call():
+    model = Net(lambda self, x, more: F.dropout(F.dropout(x, 0.5, self.training and more), 0.5, self.training))
+    predictor = dx.MCPredictor(model, 20)
+    for more, kept in ((False, 2), (True, 4), (False, 2)):
+        assert predictor.sample(torch.ones(9), more).unique().tolist() == [0, kept]
 
 
 def test_an_auxiliary_head_and_a_training_only_loss_are_passed_over():
@@ -98,7 +167,7 @@ def test_the_plan_follows_new_branches_and_new_rates():
     )
     predictor, x = dx.MCPredictor(model, 30), torch.ones(1, 1, 4)
     assert predictor.sample(x, False).unique().tolist() == [0, 2]
-    with pytest.raises(RuntimeError, match="no dropout changes the output"):
+    with pytest.raises(RuntimeError, match="no dropout runs"):
         predictor.sample(x, True)
     model.deep.p = model.drop.p = 0.75
     assert predictor.sample(x, deep=True).unique().tolist() == [0, 4]
@@ -112,6 +181,13 @@ def counting(self, x):
     return x
 
 
+def test_dropout_beside_a_counter_or_under_another_modules_flag():
+    counter = Net(counting, count=nn.Buffer(torch.zeros(())))
+    for model in (counter, Net(lambda self, x: F.dropout(x) if self.other.training else x, other=nn.ReLU())):
+        assert dx.MCPredictor(model, 20).sample(torch.ones(9)).unique().tolist() == [0, 2]
+    assert counter.count == 0
+
+
 @pytest.mark.parametrize(
     ("model", "cause"),
     [
@@ -121,8 +197,7 @@ def counting(self, x):
         (Net(lambda self, x: (self.drop(x), x)[1], drop=nn.Dropout()), "drop: the output does not use it"),
         (Net(lambda self, x: F.dropout(x) + 1 if self.training else x), "cannot turn on :dropout.*changes the output"),
         (Net(lambda self, x: F.dropout(x) + 0 * torch.rand(()) if self.training else x), "other random numbers"),
-        (Net(counting, count=nn.Buffer(torch.zeros(()))), "changes count"),
-        (Net(lambda self, x: F.dropout(x) if self.other.training else x, other=nn.ReLU()), "not that of a module"),
+        (Net(lambda self, x: F.dropout(x) + 1 / 0 if self.training else x), "cannot turn on :dropout.*ZeroDivision"),
         (Net(lambda self, x: F.dropout(x, 0.5, self.training and 1 / 0)), "cannot tell whether training turns on"),
     ],
 )
@@ -130,7 +205,6 @@ def test_no_spread_is_never_silent(model, cause):
     with pytest.raises(RuntimeError, match=cause):
         dx.MCPredictor(model)(torch.ones(2, 4))
     assert all(module.training for module in model.modules())
-    assert all(buffer == 0 for buffer in model.buffers())
 
 
 @pytest.mark.parametrize("name", ["cnn", "lstm", "attention", "encoder", "our_noise", "dropconnect", "weight_dropout"])

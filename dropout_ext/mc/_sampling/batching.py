@@ -167,18 +167,19 @@ def _batch_norm(step: Step, count: int) -> Any:
 
 def _attention(step: Step, count: int) -> Any:
     """Without dropout. The fused kernels take four dimensions."""
-    parts = {name: _stacked(x, count) for name, x in step.kwargs.items() if isinstance(x, (Slot, Tensor))}
+    call = operator_of(step.op).bind(tuple(step.args), step.kwargs)
+    parts = {name: _stacked(x, count) for name, x in call.items() if isinstance(x, (Slot, Tensor))}
     batch = parts["query"].shape[1]
     if not all(parts[name].shape[:-3] == (count, batch) for name in ("query", "key", "value")):
         return None
     if (mask := parts.get("attn_mask")) is not None:
         parts["attn_mask"] = _aligned(mask, 4).expand(-1, batch, -1, -1, -1)
-    return step.op(**step.kwargs | {name: x.flatten(0, 1) for name, x in parts.items()}).unflatten(0, (count, batch))
+    return step.op(**call | {name: x.flatten(0, 1) for name, x in parts.items()}).unflatten(0, (count, batch))
 
 
 def _recurrent(step: Step, count: int) -> Any:
     """The samples join the batch as its fastest dimension, which keeps a packed batch sorted by length."""
-    call = dict(step.kwargs)
+    call = operator_of(step.op).bind(tuple(step.args), step.kwargs)
     first, sizes = "data" if "data" in call else "input", call.get("batch_sizes")
     if any(type(x) is Slot for x in (*call["params"], sizes)):
         return None
@@ -199,22 +200,37 @@ def _recurrent(step: Step, count: int) -> Any:
     return unfold(out, batch_dim), *(unfold(final, 1) for final in finals)
 
 
+def _joined(step: Step, count: int) -> Any:
+    parts, dim = step.args[0], (*step.args[1:], step.kwargs.get("dim", 0))[0]
+    if "out" in step.kwargs or any(type(x) is Slot and x.shape == (0,) for x in parts):
+        return None
+    # cat passes over an empty vector, whatever the rank of the others.
+    return step.op([x if x.shape == (0,) else _stacked(x, count) for x in parts], dim + (dim >= 0))
+
+
 def _scalar(step: Step, count: int) -> Any:
     return (step.args[0].tensor.flatten().tolist(),)
 
 
 _SPATIAL = ("conv{}d", "conv_transpose{}d", "max_pool{}d", "avg_pool{}d", "adaptive_avg_pool{}d")
+_RESIZES = ("nearest1d", "nearest2d", "nearest3d", "linear1d", "bilinear2d", "bicubic2d", "trilinear3d")
+# Their results are new memory.
+LAYERS: dict[str, Callable[[Step, int], Any]] = {
+    **dict.fromkeys(["linear", "layer_norm", "rms_norm"], _leading),
+    **{name.format(dims): _folded(dims) for name in _SPATIAL for dims in (1, 2, 3)},
+    **dict.fromkeys(["group_norm", *(f"upsample_{mode}" for mode in _RESIZES)], _folded(None)),
+    **dict.fromkeys(RECURRENT, _recurrent),
+    "batch_norm": _batch_norm,
+    "instance_norm": lambda step, count: None if step.args[3] is not None else _folded(None)(step, count),
+    "scaled_dot_product_attention": _attention,
+}
 # vmap has no rule for these, or one that costs extra passes over the data.
 _RULES: dict[str, Callable[[Step, int], Any]] = {
+    **LAYERS,
     **dict.fromkeys(["view", "reshape", "_unsafe_view", "_reshape_alias", "flatten", "unflatten"], _reshaped),
     **dict.fromkeys(["squeeze", "unsqueeze"], _reshaped),
     **dict.fromkeys(["detach", "alias"], _unchanged),
-    **dict.fromkeys(["linear", "layer_norm", "rms_norm"], _leading),
-    **{name.format(dims): _folded(dims) for name in _SPATIAL for dims in (1, 2, 3)},
-    **dict.fromkeys(RECURRENT, _recurrent),
-    "batch_norm": _batch_norm,
-    "group_norm": _folded(None),
-    "scaled_dot_product_attention": _attention,
+    **dict.fromkeys(["cat", "stack"], _joined),
     "_local_scalar_dense": _scalar,
     "clone": lambda step, count: step.args[0].tensor.clone(),
     "copy_": _pointwise,

@@ -23,16 +23,8 @@ _SEEN_BY_PYTHON = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_outp
 _CONVOLUTIONS = ("conv1d", "conv2d", "conv3d")
 # Their results are always new memory.
 _ALLOCATING = {
-    *(
-        *_CONVOLUTIONS,
-        "conv_transpose2d",
-        "linear",
-        "packed_linear",
-        "batch_norm",
-        "layer_norm",
-        "max_pool2d",
-        "matmul",
-    ),
+    *_CONVOLUTIONS,
+    *("conv_transpose2d", "linear", "packed_linear", "batch_norm", "layer_norm", "max_pool2d", "matmul"),
     *("relu", "gelu", "silu", "tanh", "sigmoid", "add", "mul", "softmax", "noise"),
 }
 _HAVE_A_FORM_IN_PLACE = ("relu", "gelu", "silu", "tanh", "sigmoid", "add", "mul")
@@ -53,9 +45,11 @@ def needed(steps: list[Step], outputs: list[Slot]) -> list[Step]:
 
 def _folded_norm(layer: Step, norm: Step) -> Step | None:
     """A convolution or a linear layer with the batch norm that follows it in its weights."""
+    if norm.name != "batch_norm" or layer.name not in (*_CONVOLUTIONS, "linear"):
+        return None
     if norm.args[5] or len(layer.reads) != 1 or len(norm.reads) != 1 or type(layer.args[0]) is not Slot:
         return None
-    x, weight, bias, *rest = (*layer.args, None) if len(layer.args) == 2 else layer.args
+    x, weight, bias, *rest = layer.args + [None] * (3 - len(layer.args))
     gain, shift, mean, variance = norm.args[1:5]
     is_batched = len(x.shape) == weight.dim()  # or else dimension 1 does not hold the channels
     # 16-bit weights would be rounded a second time.
@@ -69,7 +63,7 @@ def _folded_norm(layer: Step, norm: Step) -> Step | None:
 
 @cache
 def prefers_onednn() -> bool:
-    """On AMD's processors PyTorch's BLAS leaves AVX-512 unused, and its oneDNN does not. Elsewhere the BLAS is as fast."""
+    """On AMD's processors PyTorch's BLAS leaves AVX-512 unused, and oneDNN does not. Elsewhere the BLAS is as fast."""
     is_wide = torch.backends.cpu.get_cpu_capability() == "AVX512" and torch.backends.mkldnn.is_available()
     return is_wide and "AuthenticAMD" in Path("/proc/cpuinfo").read_text()
 
@@ -100,7 +94,7 @@ def _prepared(step: Step) -> Step:
 
 def _in_place(step: Step) -> Step:
     """For a step whose first argument nothing else reads, so that its result stays in the cache."""
-    x, (result, *_) = step.args[0], step.results
+    x, result = step.args[0], next(iter(step.results), None)
     if step.op is NOISE.operator and step.stream:
         return replace(step, kwargs={"overwrite": True})
     if step.name in _HAVE_A_FORM_IN_PLACE and result and (x.shape, x.dtype) == (result.shape, result.dtype):
@@ -116,12 +110,11 @@ def optimised(steps: list[Step], outputs: list[Slot]) -> list[Step]:
     spare: dict[Slot, int] = {}  # new memory with one reader, and the position of the step that makes it
     for step in steps:
         maker = spare.get(step.args[0]) if step.args and type(step.args[0]) is Slot else None
-        if maker is not None and step.name == "batch_norm" and result[maker].name in (*_CONVOLUTIONS, "linear"):
-            if folded := _folded_norm(result[maker], step):
-                result[maker] = folded
-                if readers[made := step.results[0]] == 1 and made:
-                    spare[made] = maker
-                continue
+        if maker is not None and (folded := _folded_norm(result[maker], step)):
+            result[maker] = folded
+            if (made := step.results[0]) and readers[made] == 1:
+                spare[made] = maker
+            continue
         if step.results and step.name in _ALLOCATING and (made := step.results[0]) and readers[made] == 1:
             spare[made] = len(result)
         result.append(step if maker is None else _in_place(step))

@@ -39,9 +39,9 @@ class Hollow(Tensor):
 
     numpy, tolist, data_ptr = map(_leaving_the_record, ("numpy", "tolist", "data_ptr"))
     untyped_storage, __dlpack__ = map(_leaving_the_record, ("untyped_storage", "__dlpack__"))
-    __repr__, __deepcopy__ = map(_leaving_the_record, ("__repr__", "__deepcopy__"))
+    __repr__, __deepcopy__ = map(_leaving_the_record, ("__repr__", "__deepcopy__"))  # type: ignore[assignment]
 
-    @property  # type: ignore[override]
+    @property
     def data(self) -> Tensor:
         return self.detach()
 
@@ -87,24 +87,23 @@ class Recorder:
 
     def finish(self) -> None:
         self._is_on = False
-        self._fill()
+        torch_private.unobserved(self._fill)
 
     def restart(self) -> None:
-        self._fill()
+        torch_private.unobserved(self._fill)
         self.steps.clear()
 
     def _fill(self) -> None:
         """Gives each hollow tensor its value, which makes it a constant."""
         self.has_begun = False
-        with torch_private.unobserved():
-            for reference in self._hollows:
-                if type(x := reference()) is Hollow:
-                    value, x.__class__ = x.held.value, Tensor  # type: ignore[assignment]
-                    x.data = value
-                    del x.held
-                    if memory := self._origins.memory_of(value):
-                        memory.sampled = None
-                        memory.aliases.append(reference)
+        for reference in self._hollows:
+            if type(x := reference()) is Hollow:
+                value, x.__class__ = x.held.value, Tensor  # type: ignore[assignment]
+                x.data = value
+                del x.held
+                if memory := self._origins.memory_of(value):
+                    memory.sampled = None
+                    memory.aliases.append(reference)
         self._hollows.clear()
 
     def _hollow_out(self, x: Tensor, value: Tensor, slot: Slot | None, version: int) -> Tensor:
@@ -257,7 +256,7 @@ class Recorder:
 
         execute(operator, self.values(args), self.values(kwargs))
         if operator.reshapes_in_place:
-            slot.shape = value.shape  # type: ignore[union-attr]
+            slot.shape = value.shape
             x.__class__ = Tensor
             x.data = value
         elif _layout(value) != layout:

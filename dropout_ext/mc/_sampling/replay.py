@@ -70,7 +70,7 @@ class Replay:
     def run(self, first: int, count: int) -> list[Tensor]:
         """The outputs for samples [first, first + count), stacked along dimension 0."""
         # Autocast's casts are in the record already.
-        with torch.no_grad(), torch_private.no_autocast():
+        with torch_private.no_autocast():
             for step, released in zip(self._steps, self._released, strict=True):
                 values = run_step(step, count, first, self.looped)
                 if not step.writes:

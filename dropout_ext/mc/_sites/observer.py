@@ -43,6 +43,7 @@ class Observer:
         self._pass, self._visits, self._origins = run, run.visits, run.origins
         self._site: Visit | None = None  # the site whose own operators are running
         self._parts = count()
+        self._repeats: tuple[int, ...] = ()  # for the mask of a fused operator that is being written out
 
     def __call__(self, op: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
         if not isinstance(op, torch_private.OpOverload):
@@ -188,10 +189,9 @@ class Observer:
 
     def _key_of(self, own: Stream) -> Tensor:
         """A key to pass through the model's operators. Ours find its `Stream`, and any other finds no memory."""
-        with torch_private.unobserved():
-            key = torch.zeros(2, dtype=torch.int64, device="cpu")
+        key = torch_private.unobserved(torch.zeros, 2, dtype=torch.int64, device="cpu")
         torch_private.hide_storage(key, "during a Monte Carlo prediction, a key can only be given to dropout_ext")
-        key.dropout_ext_stream = own  # type: ignore[attr-defined]
+        key.dropout_ext_stream = own
         return key
 
     def _fold_in(self, operator: Operator, args: tuple, kwargs: dict[str, Any]) -> Any:
@@ -207,7 +207,7 @@ class Observer:
 
     def _keyed(self, primitive: Primitive, args: tuple, own: Stream, is_neutral: bool = False) -> Any:
         run, at = self._pass, primitive.tensors
-        batch_dims = run.batch_dims(self._site, next(self._parts), args[0].shape)
+        batch_dims = self._repeats or run.batch_dims(self._site, next(self._parts), args[0].shape)
         order = args[4] if primitive is NOISE else None
         if primitive is NOISE:
             args = self._with_walk(args, batch_dims)
@@ -215,7 +215,11 @@ class Observer:
             if args[-1]:
                 raise ValueError("consistent=True needs one mask for all examples: give DropConnect per_example=False")
         elif batch_dims:
-            return self._watched(primitive.expansion, *args[:at], self._key_of(own), *args[at + 1 :])
+            self._repeats = batch_dims
+            try:
+                return self._watched(primitive.expansion, *args[:at], self._key_of(own), *args[at + 1 :])
+            finally:
+                self._repeats = ()
         if self._site:
             self._site.streams.add(own)
         args, key = (*args[:at], None, *args[at + 1 :]), run.key_for(own)

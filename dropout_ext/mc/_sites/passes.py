@@ -196,15 +196,13 @@ class Pass:
         def clean_up() -> None:
             observer.call = outer
             self._thread_state.restore()
-            with torch_private.unobserved():
-                self.recorder.finish()
-                self.sandbox.close()
+            self.recorder.finish()
+            torch_private.unobserved(self.sandbox.close)
 
         # Ctrl-C can come at any point, the clean-up included. It interrupts only one of the two.
         try:
             try:
-                with torch_private.unobserved():
-                    self.sandbox.open(self._wrap_call)
+                torch_private.unobserved(self.sandbox.open, self._wrap_call)
                 observer.call = self._observer.function
                 return self._thread_state.watch(self.mode, function)
             finally:

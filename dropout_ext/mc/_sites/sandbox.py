@@ -1,7 +1,7 @@
 """Lets a model run once without being changed, and decides each read of a ``training`` flag as it happens.
 
 For the length of a pass, each module gets a copy of its ``__dict__``. Whatever the pass assigns lands in the copy. In
-the copy the key ``"training"`` is a `_Flag`, which Python has to compare on every lookup, and which sets the value then.
+the copy the key ``"training"`` is a `_Flag`, which Python has to compare on every lookup. That sets the value.
 """
 
 import random
@@ -29,6 +29,11 @@ _in_use: dict[int, "Sandbox"] = {}  # by the id of each module
 class _Flag(str):
     __slots__ = ("is_decided_here", "name", "original", "sandbox", "table")
     __hash__ = str.__hash__
+    is_decided_here: bool
+    name: str
+    original: bool
+    sandbox: "Sandbox"
+    table: dict
 
     def __eq__(self, other: object) -> bool:
         if other != "training":

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from ..._core import torch_private
+from ...modules._held_rates import parts_of
 from .passes import EVERY_SITE, Call, Pass, Settings
 from .visits import DEPTH, MASK, Read, Visit, listed, matches
 
@@ -28,6 +29,8 @@ class Plan:
     last: tuple[str, int] | None = None
     batch_dims: dict[tuple, tuple[int, ...]] | None = None
     why_unrecorded: str | None = None
+    latest: Pass | None = None  # even if it has raised
+    error_in_training: str | None = None
 
     def settings(self, **changes: object) -> Settings:
         """For a pass with real masks."""
@@ -38,7 +41,7 @@ class Plan:
         return replace(common, **changes)  # type: ignore[arg-type]
 
     def run(self, settings: Settings) -> Pass:
-        """If a recorded pass fails, the model may have reached for a sampled tensor's memory. It then runs unrecorded."""
+        """If a recorded pass fails, the model may have wanted a sampled tensor's memory. It then runs unrecorded."""
         if settings.records and not self.why_unrecorded:
             recorded = Pass(self.call, settings)
             try:
@@ -46,10 +49,11 @@ class Plan:
             except Exception as error:
                 if not recorded.recorder.was_begun or isinstance(error, torch.OutOfMemoryError):
                     raise
-                result = Pass(self.call, replace(settings, records=False)).run()
+                result = self.run(replace(settings, records=False))
                 self.why_unrecorded = f"with its sampled tensors out of reach it raised {error!r}"
                 return result
-        return Pass(self.call, replace(settings, records=False)).run()
+        self.latest = Pass(self.call, replace(settings, records=False))
+        return self.latest.run()
 
     def sample(self, index: int) -> Pass:
         """One sample from the model itself. If its masks lead to code that no pass has run, the plan grows."""
@@ -86,11 +90,14 @@ def _same_output(base: Pass, trial: Pass) -> bool:
     return len(base.outputs) == len(trial.outputs) and all(map(_same, base.outputs, trial.outputs))
 
 
+def _mark(visit: Visit) -> tuple:
+    """What a call has in common with the same call in a pass with other answers."""
+    return visit.path, visit.kind, visit.rate
+
+
 def _wanted(result: Pass) -> Counter:
-    """The calls that are, or may be, dropout that the user wants. They are told apart as they are in any pass."""
-    return Counter(
-        (v.path, v.kind, v.rate) for v in result.visits.all if v.is_on and (v.may_be_dropout or v.rate is None)
-    )
+    """The calls that are, or may be, dropout that the user wants."""
+    return Counter(_mark(v) for v in result.visits.all if v.is_on and (v.may_be_dropout or v.rate is None))
 
 
 class _Rescale(Exception):
@@ -102,6 +109,8 @@ class _Search:
         """Reads are tried in groups: by default those at one place in the code, and first of all every read at once."""
         self._plan, self._settings, self._group = plan, settings, group
         self._unscaled: set[str] = set()
+        self._asked: dict[Read, None] = {}
+        self._last_true: Read | None = None
 
     def complete(self) -> Pass:
         """Adds the answers to the plan, and returns a pass that gave them."""
@@ -140,8 +149,7 @@ class _Search:
         return result
 
     def _search(self) -> Pass:
-        self._asked: dict[Read, None] = {}
-        self._last_true: Read | None = None
+        self._asked.clear()
         base = self._run(lambda read: False, records=True)
         if base.reads.keys() <= self._plan.answers.keys():
             return base
@@ -176,22 +184,33 @@ class _Search:
         self._revealed: list[Visit] = []
         lost: Counter = Counter()
         fault = None
+
+        def is_training(read: Read) -> bool:
+            return allowed(read) and read not in refused
+
+        def reveal(trial: Pass) -> list[Visit]:
+            new = _wanted(trial) - _wanted(base)
+            found = [v for v in trial.visits.all if v.is_on and _mark(v) in new and self._matters(v, base)]
+            self._revealed += found
+            lost.update({mark: _wanted(trial)[mark] - lost[mark] for mark in map(_mark, found)})
+            return found
+
         while True:
-            self._last_true = None
+            self._last_true = self._plan.latest = None
             try:
-                trial = self._run(lambda read: allowed(read) and read not in refused, records)
+                trial = self._run(is_training, records)
             except (_Rescale, torch.OutOfMemoryError, torch_private.ChangedPyTorch):
                 raise
             except Exception as error:
                 # Training may need more inputs, such as targets for a loss.
+                fault = self._plan.error_in_training = f"raises {error!r}"
+                if self._plan.latest:
+                    reveal(self._plan.latest)
                 if self._last_true is None or self._last_true in refused:
-                    return None, f"raises {error!r}"
+                    return None, fault
                 refused.add(self._last_true)
                 continue
-            new = _wanted(trial) - _wanted(base)
-            revealed = [v for v in trial.visits.all if (v.path, v.kind, v.rate) in new and self._matters(v, base)]
-            self._revealed += revealed
-            lost |= Counter((v.path, v.kind, v.rate) for v in revealed)
+            revealed = reveal(trial)
             unwanted = self._unwanted(base, trial)
             if not (blamed := {visit.cause for visit in unwanted if visit.cause} - refused):
                 break
@@ -225,12 +244,14 @@ class _Search:
 
 def _check_names(plan: Plan, result: Pass) -> None:
     choice, modules = plan.call.choice, plan.call.modules
-    unreached = {name for name in modules.keys() - result.visits.called if not torch_private.children_of(modules[name])}
+    unreached = {name for name in modules.keys() - result.visits.called if not parts_of(modules[name])}
     sites = {*plan.seen, *(visit.site for visit in result.visits.all)}
     patterns = {"sites": () if isinstance(choice.sites, str) else choice.sites, "rates": choice.rates}
-    for option, pattern in ((option, pattern) for option in patterns for pattern in patterns[option]):
-        if not any(matches(pattern, name) for name in sites | unreached):
-            raise ValueError(f"{option}: {pattern!r} matches no site; the model has: {listed(plan.seen) or 'none'}")
+    for option, own in patterns.items():
+        for pattern in own:
+            if not any(matches(pattern, name) for name in sites | unreached):
+                known = listed(plan.seen) or "none"
+                raise ValueError(f"{option}: {pattern!r} matches no site; the model has: {known}")
 
 
 def search(call: Call, records: bool = False, group: Callable[[Read], Hashable] | None = None) -> tuple[Plan, Pass]:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from torch import nn
 
-from ..._core import torch_private
+from ...modules._held_rates import parts_of
 
 # The kinds of a random draw that the model's own code makes, by what becomes of it.
 MASK, DEPTH = "mask", "stochastic depth"
@@ -127,12 +127,7 @@ class Visits:
         owner = self.path[-1]
         ordinals = self._ordinals[-1] = self._ordinals[-1] or Counter()
         ordinals[kind] += 1
-        if (
-            owner
-            and kind != "inserted"
-            and ordinals.total() == 1
-            and not torch_private.children_of(self._modules[owner])
-        ):
+        if owner and kind != "inserted" and ordinals.total() == 1 and not parts_of(self._modules[owner]):
             site = owner
         else:
             site = f"{owner}:{kind}" + (f"#{ordinals[kind]}" if ordinals[kind] > 1 else "")
