@@ -1,38 +1,50 @@
 """Time MCPredictor beside the other ways to draw 100 Monte Carlo samples, all with the same sites on.
 
-Run ``python benchmarks/mc.py [--device cuda] [--out FOLDER]``. ``--peers`` adds baal and torch-uncertainty, which
-have to be installed. The others compute a mean and a deviation, and MCPredictor all of its statistics. The targets
-are for a CPU.
+Run ``python benchmarks/mc.py [--device cuda] [--out FOLDER]``. ``--compiled`` adds the exported module and the best
+peer under ``torch.compile``. ``--libraries`` adds baal and torch-uncertainty, which have to be installed. The others
+compute a mean and a deviation, and MCPredictor all of its statistics. The targets are for a CPU.
 """
 
 import argparse
 import copy
-import time
 import warnings
 from collections.abc import Callable
 from functools import partial
 from itertools import cycle
+from unittest import mock
 
 import mc_cases as cases
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.utils.flop_counter import FlopCounterMode
 
 import dropout_ext as dx
 from dropout_ext.bench import Result, save_results, table, time_interleaved
+from dropout_ext.mc._sampling import optimiser
 
-NOT_PEERS = ("MCPredictor", "floor", "one pass")
-AT_THE_FLOOR = {"floor": 1 / 1.15, "best peer": 1}
-TINY_BERT = {"vocab_size": 99, "dim": 24, "hidden_dim": 24, "n_layers": 1}
+EAGER_PEERS = ("loop", "repeat", "converted loop", "converted vmap", "baal", "torch-uncertainty")
+TINY = {"vocab_size": 99, "hidden_size": 24, "num_hidden_layers": 1}
 
-# name -> (builder, its sizes, its sizes for --quick, the least speed-up over each contender)
+# name -> (builder, its sizes, the builder for --quick, and for ours and a contender the least speed-up)
+SMALL_MLP, WIDE_MLP, LARGE_MLP = (
+    partial(cases.mlp, widths) for widths in ((20, 128, 64, 3), (64, 256, 256, 256, 10), (784, 1024, 1024, 10))
+)
+TWICE = {("MCPredictor", "best eager peer"): 2.0}
 CASES = {
-    "small-mlp-8": (partial(cases.mlp, (20, 128, 64, 3)), (8,), (2,), {"loop": 6}),
-    "small-mlp-1024": (partial(cases.mlp, (20, 128, 64, 3)), (1024,), (4,), {"loop": 6, "best peer": 2}),
-    "large-mlp": (partial(cases.mlp, (784, 1024, 1024, 10)), (256,), (1,), {"loop": 2.5, "floor": 1 / 1.15}),
-    "resnet18": (cases.resnet18, (1, 128), (1, 8), {"one pass": 1 / 1.5, "best peer": 3, "best library": 3}),
-    "unet": (cases.unet, (1, 64), (1, 4), AT_THE_FLOOR),
-    "cnn": (cases.cnn, (32, 28), (1, 4), AT_THE_FLOOR),
-    "distilbert": (cases.distilbert, (1, 12), (1, 2), AT_THE_FLOOR),
+    "small-mlp-1": (SMALL_MLP, (1,), partial(SMALL_MLP, 1), {("exported, compiled", "repeat"): 1.5}),
+    "small-mlp-1024": (SMALL_MLP, (1024,), partial(SMALL_MLP, 4), {}),
+    "mlp-256": (WIDE_MLP, (128,), partial(WIDE_MLP, 1), TWICE),
+    "mlp-1024": (LARGE_MLP, (256,), partial(LARGE_MLP, 1), TWICE),
+    "resnet18": (cases.resnet18, (1, 224), partial(cases.resnet18, 1, 8), {("MCPredictor", "one pass"): 1 / 1.15}),
+    "unet": (cases.unet, (1, 64), partial(cases.unet, 1, 4), TWICE),
+    "cnn": (cases.cnn, (32, 28), partial(cases.cnn, 1, 4), TWICE),
+    "distilbert": (
+        cases.distilbert,
+        (1, 12),
+        partial(cases.distilbert, 1, 2, **TINY),
+        {("MCPredictor", "repeat"): 2.5},
+    ),
+    "bert": (cases.bert, (1, 32), partial(cases.bert, 1, 2, **TINY), {("MCPredictor", "repeat"): 2.5}),
 }
 
 Contender = Callable[[Tensor], object]
@@ -48,23 +60,28 @@ def summarised(draw: Callable[[Tensor], Tensor]) -> Contender:
     return run
 
 
-def recipes(case: cases.Case, x: Tensor, samples: int) -> dict[str, Contender]:
-    model = dx.enable_dropout_only(copy.deepcopy(case.model), x)
+def vmapped(model: nn.Module, samples: int, chunk: int) -> Callable[[Tensor], Tensor]:
+    return lambda x: torch.vmap(lambda _: model(x), randomness="different", chunk_size=chunk)(x.new_empty(samples))
 
-    def vmapped(x: Tensor) -> Tensor:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # about operators that it has no rule for
-            return torch.vmap(lambda _: model(x), randomness="different")(torch.empty(samples, device=x.device))
 
+def recipes(case: cases.Case, x: Tensor, samples: int, compiled: bool) -> dict[str, Contender]:
+    """What a user could write, with PyTorch's dropout and with ours. vmap gets the best of three chunk sizes."""
+    stock = dx.enable_dropout_only(copy.deepcopy(case.model), x)
+    ours = dx.convert(copy.deepcopy(stock))
+    trials = {str(chunk): partial(vmapped(ours, samples, chunk), x) for chunk in (4, 20, samples)}
+    times = time_interleaved(trials, x.device, 0.001)
+    best = vmapped(ours, samples, int(min(times, key=lambda chunk: times[chunk].seconds)))
     draws = {
-        "loop": lambda x: torch.stack([model(x) for _ in range(samples)]),
-        "repeat": lambda x: model(torch.cat([x] * samples)).unflatten(0, (samples, -1)),
-        "vmap": vmapped,
+        "loop": lambda x: torch.stack([stock(x) for _ in range(samples)]),
+        "repeat": lambda x: stock(torch.cat([x] * samples)).unflatten(0, (samples, -1)),
+        "converted loop": lambda x: torch.stack([ours(x) for _ in range(samples)]),
+        "converted vmap": best,
     }
-    return {name: summarised(draw) for name, draw in draws.items()}
+    contenders = {name: summarised(draw) for name, draw in draws.items()}
+    return contenders | ({"converted vmap, compiled": torch.compile(summarised(best))} if compiled else {})
 
 
-def peers(case: cases.Case, x: Tensor, samples: int) -> dict[str, Contender]:
+def libraries(case: cases.Case, x: Tensor, samples: int) -> dict[str, Contender]:
     """Neither finds attention dropout, so `enable_dropout_only` turns it on for them."""
     from baal.bayesian.caching_utils import MCCachingModule
     from baal.bayesian.dropout import MCDropoutModule
@@ -87,55 +104,65 @@ def on_changing_inputs(contender: Contender, inputs: list[Tensor]) -> Callable[[
     return lambda: contender(next(upcoming))
 
 
+def operations_a_sample(model: nn.Module, x: Tensor) -> float:
+    """The floating-point operations in the matmuls and convolutions of one more sample."""
+    counts = []
+    for samples in (2, 3):
+        with FlopCounterMode(display=False) as counter:
+            dx.MCPredictor(model, samples, task="regression")(x)
+        counts.append(counter.get_total_flops())
+    return counts[1] - counts[0]
+
+
 @torch.no_grad()
 def measure(name: str, args: argparse.Namespace) -> Result:
-    build, sizes, quick_sizes, _ = CASES[name]
+    build, sizes, build_small, _ = CASES[name]
     torch.manual_seed(0)
-    case = build(*quick_sizes, **(TINY_BERT if build is cases.distilbert else {})) if args.quick else build(*sizes)
-    samples = 3 if args.quick else 100
+    torch.compiler.reset()
+    case, samples = (build_small(), 3) if args.quick else (build(*sizes), 100)
     model = case.model.to(args.device).eval()
     inputs = [case.inputs().to(args.device) for _ in range(2)]
 
-    model(inputs[0])  # PyTorch's own start-up is no part of our first call
-    start = time.perf_counter()
     predictor = dx.MCPredictor(model, samples, task=case.task)
-    predictor(inputs[0]).mean.cpu()
-    first_call = time.perf_counter() - start
-
-    contenders = {"MCPredictor": predictor, "floor": cases.floor(case, samples), "one pass": model}
-    contenders |= recipes(case, inputs[0], samples) | (peers(case, inputs[0], samples) if args.peers else {})
-    calls = {
-        label: on_changing_inputs(contender, inputs)
-        for label, contender in contenders.items()
-        if label not in args.without
+    contenders = {"MCPredictor": predictor, "weights as they are": predictor, "one pass": model}
+    if args.compiled:
+        chunked = dx.MCPredictor(model, samples, None, case.task, max(10, predictor.explain(inputs[0]).chunk_size or 1))
+        contenders["exported, compiled"] = torch.compile(chunked.export(inputs[0]))
+    contenders |= recipes(case, inputs[0], samples, args.compiled)
+    contenders |= libraries(case, inputs[0], samples) if args.libraries else {}
+    calls = {label: on_changing_inputs(call, inputs) for label, call in contenders.items() if label not in args.without}
+    seconds = 0.001 if args.quick else 0.3 if args.device.type == "cpu" else 0.03
+    unprepared = partial(mock.patch.object, optimiser, "prepared", lambda step: step)
+    timings = time_interleaved(calls, args.device, seconds, {"weights as they are": unprepared})
+    figures = {
+        "GFLOP/s": samples * operations_a_sample(model, inputs[0]) / timings["MCPredictor"].seconds / 1e9,
+        "chunk": predictor.explain(inputs[0]).chunk_size or 1,
     }
-    timings = time_interleaved(calls, args.device, 0.001 if args.quick else 0.3 if args.device.type == "cpu" else 0.03)
-    figures = {"first call, ms": 1e3 * first_call, "chunk": predictor.explain(inputs[0]).chunk_size or 1}
     return Result({"model": name, "input": "x".join(map(str, inputs[0].shape))}, timings, figures)
 
 
 def verdicts(result: Result) -> list[str]:
-    speedups = {name: result.speedup(name) for name in result.timings}
-    speedups["best peer"] = min(speedup for name, speedup in speedups.items() if name not in NOT_PEERS)
-    if "baal" in speedups:
-        speedups["best library"] = min(speedups["baal"], speedups["torch-uncertainty"])
+    times = {name: timing.seconds for name, timing in result.timings.items()}
+    times["best eager peer"] = min(seconds for name, seconds in times.items() if name in EAGER_PEERS)
     lines = []
-    for contender, target in CASES[result.labels["model"]][3].items():
-        if (speedup := speedups.get(contender)) is None:
-            continue
-        verdict = "met" if speedup >= target else "MISSED"
-        lines.append(f"{result.labels['model']} vs {contender}: {speedup:.2f}x, target {target:.2f}x, {verdict}")
+    for (ours, other), target in CASES[result.labels["model"]][3].items():
+        if ours in times and other in times:
+            speedup = times[other] / times[ours]
+            verdict = "met" if speedup >= target else "MISSED"
+            lines.append(
+                f"{result.labels['model']}, {ours} vs {other}: {speedup:.2f}x, target {target:.2f}x, {verdict}"
+            )
     return lines
 
 
 def main() -> None:
     parser = cases.parser(__doc__)
-    parser.add_argument("--peers", action="store_true", help="also time baal and torch-uncertainty")
+    parser.add_argument("--compiled", action="store_true", help="also time what torch.compile can do")
+    parser.add_argument("--libraries", action="store_true", help="also time baal and torch-uncertainty")
     parser.add_argument("--models", nargs="+", choices=CASES, default=list(CASES))
-    parser.add_argument(
-        "--without", nargs="+", choices=("loop", "repeat", "vmap"), default=(), help="for a shorter run"
-    )
+    parser.add_argument("--without", nargs="+", choices=EAGER_PEERS[:3], default=(), help="for a shorter run")
     args = parser.parse_args()
+    warnings.filterwarnings("ignore", "There is a performance drop")  # vmap has no rule for some operators
 
     results = []
     for name in args.models:

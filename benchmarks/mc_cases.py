@@ -1,7 +1,6 @@
 """The models and options of the Monte Carlo benchmarks. Weights are random, which costs the same as trained ones."""
 
 import argparse
-import copy
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -27,17 +26,12 @@ def parser(description: str) -> argparse.ArgumentParser:
 class Case:
     model: nn.Module
     inputs: Callable[[], Tensor]
-    prefix: str  # the module that does everything before the first dropout
     task: str = "classification"
-
-
-def _staged(prefix: list[nn.Module], rest: list[nn.Module]) -> nn.Sequential:
-    return nn.Sequential(nn.Sequential(*prefix), *rest)
 
 
 def mlp(widths: tuple[int, ...], batch: int) -> Case:
     layers = [part for a, b in pairwise(widths) for part in (nn.Linear(a, b), nn.ReLU(), nn.Dropout(P))][:-2]
-    return Case(_staged(layers[:2], layers[2:]), partial(torch.randn, batch, widths[0]), "0")
+    return Case(nn.Sequential(*layers), partial(torch.randn, batch, widths[0]))
 
 
 def resnet18(batch: int, side: int) -> Case:
@@ -45,14 +39,14 @@ def resnet18(batch: int, side: int) -> Case:
 
     trunk = resnet18()
     trunk.fc = nn.Identity()
-    return Case(_staged([trunk], [nn.Dropout(P), nn.Linear(512, 10)]), partial(torch.randn, batch, 3, side, side), "0")
+    return Case(nn.Sequential(trunk, nn.Dropout(P), nn.Linear(512, 10)), partial(torch.randn, batch, 3, side, side))
 
 
 def cnn(batch: int, side: int) -> Case:
     first = [nn.Conv2d(1, 32, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2)]
     second = [nn.Dropout(P), nn.Conv2d(32, 64, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2), nn.Flatten()]
     head = [nn.Dropout(P), nn.Linear(64 * (side // 4) ** 2, 128), nn.ReLU(), nn.Dropout(P), nn.Linear(128, 10)]
-    return Case(_staged(first, second + head), partial(torch.randn, batch, 1, side, side), "0")
+    return Case(nn.Sequential(*first, *second, *head), partial(torch.randn, batch, 1, side, side))
 
 
 def _block(inputs: int, outputs: int) -> nn.Sequential:
@@ -89,7 +83,7 @@ class UNet(nn.Module):
 
 
 def unet(batch: int, side: int) -> Case:
-    return Case(UNet(), partial(torch.randn, batch, 3, side, side), "encoder", "segmentation")
+    return Case(UNet(), partial(torch.randn, batch, 3, side, side), "segmentation")
 
 
 class Logits(nn.Module):
@@ -105,24 +99,12 @@ def distilbert(batch: int, tokens: int, **sizes: int) -> Case:
     from transformers import DistilBertConfig, DistilBertForSequenceClassification
 
     model = Logits(DistilBertForSequenceClassification(DistilBertConfig(**sizes)))
-    return Case(model, partial(torch.randint, 1, 99, (batch, tokens)), "inner.distilbert.embeddings")
+    return Case(model, partial(torch.randint, 1, 99, (batch, tokens)))
 
 
-def floor(case: Case, samples: int) -> Callable[[Tensor], None]:
-    """The deterministic prefix once, and then the rest of the model ``samples`` times with no dropout."""
-    model = copy.deepcopy(case.model).eval()
-    prefix = model.get_submodule(case.prefix)
-    compute, kept = prefix.forward, []
+def bert(batch: int, tokens: int, **sizes: int) -> Case:
+    from transformers import BertConfig, BertForSequenceClassification
 
-    def once(*args: object, **kwargs: object) -> object:
-        if not kept:
-            kept.append(compute(*args, **kwargs))
-        return kept[0]
-
-    def run(x: Tensor) -> None:
-        kept.clear()
-        for _ in range(samples):
-            model(x)
-
-    prefix.forward = once
-    return run
+    return Case(
+        Logits(BertForSequenceClassification(BertConfig(**sizes))), partial(torch.randint, 1, 99, (batch, tokens))
+    )

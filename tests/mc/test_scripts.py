@@ -39,8 +39,10 @@ def test_speed_benchmark(run, tmp_path):
     pytest.importorskip("transformers")
     run("benchmarks/mc.py")
     results = [result for path in tmp_path.iterdir() for result in load_results(path)[1]]
-    assert len(results) == 7
-    assert all(result.speedup("loop") > 0 and result.figures["chunk"] > 1 for result in results)
+    assert len(results) == 9
+    for result in results:
+        assert {"MCPredictor", "repeat", "converted loop", "converted vmap"} <= result.timings.keys()
+        assert result.figures["chunk"] > 1
 
 
 def test_memory_benchmark(run, tmp_path):

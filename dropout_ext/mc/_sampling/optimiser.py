@@ -72,7 +72,7 @@ def packed_linear(count: int, x: Tensor, weight: Any, bias: Tensor | None) -> Te
     return torch_private.onednn_linear(x, weight, bias)
 
 
-def _prepared(step: Step) -> Step:
+def prepared(step: Step) -> Step:
     """The step with its weight laid out for the fastest kernel."""
     if (
         step.name not in ("linear", "conv2d", "conv_transpose2d")
@@ -118,4 +118,4 @@ def optimised(steps: list[Step], outputs: list[Slot]) -> list[Step]:
         if step.results and step.name in _ALLOCATING and (made := step.results[0]) and readers[made] == 1:
             spare[made] = len(result)
         result.append(step if maker is None else _in_place(step))
-    return [_prepared(step) for step in result]
+    return [prepared(step) for step in result]
