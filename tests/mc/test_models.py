@@ -3,10 +3,11 @@
 import pytest
 import torch
 from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
 
 import dropout_ext as dx
 
-from .models import MODELS, distribution_gap, encoder, mlp, train_mode_samples
+from .models import MODELS, Net, distribution_gap, encoder, mlp, train_mode_samples
 
 each_model = pytest.mark.parametrize("name", MODELS)
 
@@ -85,6 +86,26 @@ def test_a_chunk_is_one_launch_a_site_and_the_prefix_runs_once(launches):
         predictor(x)
     assert [geometry.samples for geometry in launches] == [10, 10, 10, 10, 1, 1]
     assert sum(event.name == "aten::addmm" for event in profile.events()) == 3 + 2 * 3
+
+
+def flops_a_sample(model, x):
+    counts = []
+    for samples in (2, 3):
+        with FlopCounterMode(display=False) as counter:
+            dx.MCPredictor(model, samples).sample(x)
+        counts.append(counter.get_total_flops())
+    return counts[1] - counts[0]
+
+
+def test_rows_that_nothing_reads_and_constant_channels_are_not_computed():
+    layers = nn.Sequential(nn.Dropout(), nn.Linear(4, 8), nn.GELU(), nn.Dropout(), nn.LayerNorm(8))
+    assert (
+        flops_a_sample(Net(lambda self, x: self.layers(x)[:, 0], layers=layers), torch.ones(3, 9, 4)) == 3 * 2 * 4 * 8
+    )
+    skip = Net(
+        lambda self, x: self.conv(torch.cat([x, self.drop(x), x], 1)), drop=nn.Dropout(), conv=nn.Conv1d(6, 5, 1)
+    )
+    assert flops_a_sample(skip, torch.ones(1, 2, 7)) == 7 * 2 * 2 * 5
 
 
 def test_the_sum_of_a_hundred_ones():

@@ -78,6 +78,10 @@ def drop():
     return {"drop": nn.Dropout(0.3)}
 
 
+def linear_and_drop():
+    return linear() | drop()
+
+
 # Each is a function of (self, x, state), and the parts that it needs.
 INGREDIENTS = [
     (lambda self, x, state: self.drop(x), drop),
@@ -98,6 +102,13 @@ INGREDIENTS = [
     (lambda self, x, state: torch.from_numpy(x.detach().numpy() * 2), dict),
     (lambda self, x, state: torch.tensor(x.tolist(), dtype=x.dtype), dict),
     (lambda self, x, state: with_autograd(x), dict),
+    (lambda self, x, state: self.linear(torch.cat([state["cache"][0][:, :2], x[:, 2:]], 1)), linear),
+    (lambda self, x, state: F.layer_norm(self.drop(self.linear(x) + x), [WIDTH])[-1:].expand_as(x), linear_and_drop),
+    (
+        lambda self, x, state: x + (self.drop(x.relu() * x[:1] + x[:, :1]) + self.linear.bias)[:, 2, None],
+        linear_and_drop,
+    ),
+    (lambda self, x, state: (y := self.drop(self.linear(x))[:, :])[1] + y[0] + x, linear_and_drop),
     (written_in_part, dict),
     (aliased, dict),
     (through_a_buffer, dict),

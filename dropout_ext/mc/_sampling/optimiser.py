@@ -16,6 +16,7 @@ from torch import Tensor
 from ..._core import torch_private
 from ..._ops.noise import NOISE
 from .batching import Slot, Step
+from .narrowing import narrowed
 
 aten = torch.ops.aten
 
@@ -59,6 +60,31 @@ def _folded_norm(layer: Step, norm: Step) -> Step | None:
     bias = ((0 if bias is None else bias) - mean) * scale + (0 if shift is None else shift)
     weight = weight * scale.view(-1, *[1] * (weight.dim() - 1))
     return replace(layer, args=[x, weight, bias, *rest], results=norm.results)
+
+
+def _with_constant_inputs_done(layer: Step, cat: Step | None) -> list[Step]:
+    """A layer on a sampled tensor that is joined to constants, as in a U-Net, takes the constants' share once."""
+    if cat is None or layer.name not in (*_CONVOLUTIONS, "linear") or len(layer.reads) != 1 or len(cat.reads) != 1:
+        return [layer]
+    joined, weight, bias, *rest = layer.args + [None] * (3 - len(layer.args))
+    (x,), (result,), parts, dim = cat.reads, layer.results, cat.args[0], (*cat.args[1:], 0)[0] % len(joined.shape)
+    is_linear, has_groups = layer.name == "linear", rest[3:] not in ([], [1])
+    if dim != (len(x.shape) - 1 if is_linear else len(x.shape) - weight.dim() + 1) or has_groups or weight.dim() < 2:
+        return [layer]
+    # 16-bit results would be rounded a second time.
+    is_plain = weight.itemsize >= 4 and weight.layout == torch.strided and result is not None
+    if not is_plain or len(parts) < 2 or any(part.dtype != weight.dtype or 0 in part.shape for part in parts):
+        return [layer]
+    weights = list(weight.split([part.shape[dim] for part in parts], 1))
+    own = weights.pop(next(index for index, part in enumerate(parts) if part is x)).contiguous()
+    constant = layer.op(torch.cat([part for part in parts if part is not x], dim), torch.cat(weights, 1), bias, *rest)
+    if layer.name == "conv2d" and constant.dim() == 4:
+        constant = constant.contiguous(memory_format=torch.channels_last)
+    share = Slot(result.shape, result.nbytes, result.dtype)  # type: ignore[union-attr]
+    return [
+        replace(layer, args=[x, own, None, *rest], results=[share]),
+        Step(aten.add_.Tensor, [share, constant], {}, [result]),
+    ]
 
 
 @cache
@@ -105,6 +131,7 @@ def _in_place(step: Step) -> Step:
 
 
 def optimised(steps: list[Step], outputs: list[Slot]) -> list[Step]:
+    steps = narrowed(steps, outputs)
     readers = Counter([*outputs, *(slot for step in steps for slot in step.reads)])
     result: list[Step] = []
     spare: dict[Slot, int] = {}  # new memory with one reader, and the position of the step that makes it
@@ -118,4 +145,9 @@ def optimised(steps: list[Step], outputs: list[Slot]) -> list[Step]:
         if step.results and step.name in _ALLOCATING and (made := step.results[0]) and readers[made] == 1:
             spare[made] = len(result)
         result.append(step if maker is None else _in_place(step))
+    cats = {step.results[0]: step for step in result if step.op is aten.cat.default and readers[step.results[0]] == 1}  # type: ignore[index]
+    if cats:
+        inputs = (step.args[0] if step.args and type(step.args[0]) is Slot else None for step in result)
+        split = map(_with_constant_inputs_done, result, map(cats.get, inputs))
+        result = needed([step for steps in split for step in steps], outputs)
     return [prepared(step) for step in result]

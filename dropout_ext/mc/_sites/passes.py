@@ -209,6 +209,7 @@ class Pass:
                 clean_up()
         finally:
             clean_up()
+            del self._observer, self.mode, self.sandbox  # cycles, which would keep the pass's tensors alive
 
     def _prepare_model(self) -> None:
         call = self.call

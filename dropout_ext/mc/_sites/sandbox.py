@@ -27,24 +27,24 @@ _in_use: dict[int, "Sandbox"] = {}  # by the id of each module
 
 
 class _Flag(str):
-    __slots__ = ("is_decided_here", "name", "original", "sandbox", "table")
+    __slots__ = ("is_decided_here", "module", "name", "original", "sandbox")
     __hash__ = str.__hash__
     is_decided_here: bool
+    module: nn.Module
     name: str
     original: bool
     sandbox: "Sandbox"
-    table: dict
 
     def __eq__(self, other: object) -> bool:
         if other != "training":
             return False
         sandbox, frame = self.sandbox, sys._getframe(1)
         if threading.get_ident() != sandbox.thread:
-            self.table[self] = self.original
+            vars(self.module)[self] = self.original
         elif frame.f_code is _SET_ATTRIBUTE:
             self.is_decided_here = not sandbox.is_running  # a model that sets a flag as it runs keeps that value
         elif self.is_decided_here and sandbox.is_running:
-            self.table[self] = sandbox.answer(self.name, frame)
+            vars(self.module)[self] = sandbox.answer(self.name, frame)
         return True
 
     def __reduce__(self) -> tuple:
@@ -100,7 +100,7 @@ class Sandbox:
             values += table.values()
             if "training" in table:
                 flag = _Flag("training")
-                flag.sandbox, flag.table, flag.name, flag.is_decided_here = self, table, name, True
+                flag.sandbox, flag.module, flag.name, flag.is_decided_here = self, module, name, True
                 table[flag] = flag.original = table.pop("training")
             else:
                 self.scripted[name] = module.training

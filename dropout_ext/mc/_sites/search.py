@@ -29,7 +29,7 @@ class Plan:
     last: tuple[str, int] | None = None
     batch_dims: dict[tuple, tuple[int, ...]] | None = None
     why_unrecorded: str | None = None
-    latest: Pass | None = None  # even if it has raised
+    latest: Pass | None = None  # while it runs, and after it has raised
     error_in_training: str | None = None
 
     def settings(self, **changes: object) -> Settings:
@@ -53,7 +53,8 @@ class Plan:
                 self.why_unrecorded = f"with its sampled tensors out of reach it raised {error!r}"
                 return result
         self.latest = Pass(self.call, replace(settings, records=False))
-        return self.latest.run()
+        result, self.latest = self.latest.run(), None
+        return result
 
     def sample(self, index: int) -> Pass:
         """One sample from the model itself. If its masks lead to code that no pass has run, the plan grows."""
