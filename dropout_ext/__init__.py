@@ -7,6 +7,7 @@ from ._ops.fold_in import fold_in
 from ._patch import patch
 from ._propagate import dropconnect_inference, propagate_moments
 from .backends import use_backend
+from .bench._report import report
 from .mc import MCPredictor, batch_bald, enable_dropout_only, mc_dropout_predict
 from .modules._concrete import ConcreteDropout
 from .modules._drop_block import DropBlock2d
@@ -53,6 +54,7 @@ __all__ = [
     "mc_dropout_predict",
     "patch",
     "propagate_moments",
+    "report",
     "revert",
     "use_backend",
     "weight_dropout",

@@ -5,8 +5,8 @@ import sys
 
 from ._cli.check import check
 from ._cli.info import report
+from ._core.text import printable
 from .bench import _command as bench
-from .bench._table import printable
 
 
 def main(arguments: list[str] | None = None) -> int:

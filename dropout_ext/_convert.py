@@ -1,5 +1,7 @@
 """Swaps PyTorch's dropout modules for ours and back."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import TypeVar
 
 from torch import nn
@@ -25,6 +27,10 @@ def _check_model(model: nn.Module) -> None:
         raise TypeError(f"model has to be an nn.Module, but got {type(model).__name__}")
 
 
+def can_convert(module: nn.Module) -> bool:
+    return type(module) in _OURS and not has_wrapped_forward(module)
+
+
 def convert(model: Model) -> Model:
     """Makes a model's dropout modules ours, in place. `revert` undoes it.
 
@@ -44,14 +50,30 @@ def convert(model: Model) -> Model:
     """
     _check_model(model)
     for module in model.modules():
-        if type(module) in _OURS and not has_wrapped_forward(module):
+        if can_convert(module):
             change_class(module, _OURS[type(module)])
     return model
 
 
-def _can_revert(module: nn.Module) -> bool:
-    has_equivalent = type(module) in _STOCK and not (isinstance(module, Dropout) and module._has_extras())
-    return has_equivalent or isinstance(module, WeightDropped)
+def _has_equivalent(module: nn.Module) -> bool:
+    return type(module) in _STOCK and not (isinstance(module, Dropout) and module._has_extras())
+
+
+def unconverted(model: Model) -> Model:
+    """The model with PyTorch's dropout modules wherever `convert` could have made ours."""
+    for module in model.modules():
+        if _has_equivalent(module) and not has_wrapped_forward(module):
+            change_class(module, _STOCK[type(module)])
+    return model
+
+
+@contextmanager
+def converted(model: nn.Module) -> Iterator[None]:
+    convert(model)
+    try:
+        yield
+    finally:
+        unconverted(model)
 
 
 def revert(model: Model) -> Model:
@@ -72,7 +94,7 @@ def revert(model: Model) -> Model:
         True
     """
     _check_model(model)
-    ours = {name: module for name, module in model.named_modules() if _can_revert(module)}
+    ours = {name: x for name, x in model.named_modules() if _has_equivalent(x) or isinstance(x, WeightDropped)}
     for name, module in ours.items():
         if has_wrapped_forward(module):
             raise ValueError(
@@ -82,6 +104,4 @@ def revert(model: Model) -> Model:
     for module in ours.values():
         if isinstance(module, WeightDropped):
             remove_weight_dropout(module)
-        else:
-            change_class(module, _STOCK[type(module)])
-    return model
+    return unconverted(model)

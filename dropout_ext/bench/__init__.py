@@ -1,6 +1,6 @@
 """Side-by-side benchmarks: ``python -m dropout_ext bench``, and the parts that the scripts in benchmarks/ share."""
 
-from ._case import saved_bytes
+from ._memory import saved_bytes
 from ._results import Result, load_results, save_results
 from ._table import table
 from ._timing import Timing, time_interleaved

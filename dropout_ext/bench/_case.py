@@ -13,6 +13,8 @@ from torch import Tensor, nn
 
 import dropout_ext as dx
 
+from .._patch import overrides
+from ._memory import saved_bytes
 from ._operations import Function, operations
 from ._results import Result
 from ._timing import Call, time_interleaved
@@ -128,19 +130,6 @@ def calls(case: Case, device: torch.device, compiled: bool = False) -> dict[str,
     return {name: partial(forward if grad_out is None else both_passes, f) for name, f in functions.items()}
 
 
-def saved_bytes(forward: Callable[[], object]) -> int:
-    """The bytes of the distinct storages that autograd keeps for the backward pass."""
-    storages = {}
-
-    def pack(tensor: Tensor) -> Tensor:
-        storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
-        return tensor.detach()
-
-    with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
-        forward()
-    return sum(storages.values())
-
-
 def our_context(case: Case, backend: str | None = None) -> AbstractContextManager:
     stack = ExitStack()
     if case.interface == "patch":
@@ -151,9 +140,9 @@ def our_context(case: Case, backend: str | None = None) -> AbstractContextManage
 
 
 def measure(case: Case, device: torch.device, seconds: float, compiled: bool, backend: str | None) -> Result:
-    timings = time_interleaved(
-        calls(case, device, compiled), device, seconds, {"ours": lambda: our_context(case, backend)}
-    )
+    timed = calls(case, device, compiled)
+    contexts: dict[str, Callable[[], AbstractContextManager]] = dict.fromkeys(timed, overrides.removed)
+    timings = time_interleaved(timed, device, seconds, contexts | {"ours": lambda: our_context(case, backend)})
     labels = case.labels() | ({"backend": backend} if backend else {})
     if case.passes == "eval":
         return Result(labels, timings)

@@ -9,8 +9,9 @@ from matplotlib.backend_bases import FigureCanvasBase
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
+from .._core.text import printable
 from ._results import Result
-from ._table import printable, rounded
+from ._table import rounded
 
 _WIN, _LOSS = "#2b6cb0", "#c53030"
 

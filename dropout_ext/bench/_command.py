@@ -10,11 +10,12 @@ from tqdm import tqdm
 
 from .. import backends
 from .._cli.info import environment
+from .._core.text import printable
 from . import _suites
 from ._case import DTYPES, INTERFACES, LAYOUTS, PASSES, Case, measure
 from ._operations import operations
 from ._results import Result, load_results, save_results
-from ._table import printable, table
+from ._table import table
 
 _MOST_ELEMENTS = 2**30
 _MOST_CASES = 2000

@@ -2,12 +2,8 @@
 
 import re
 
+from .._core.text import printable
 from ._results import Result
-
-
-def printable(text: str) -> str:
-    """The text on one line, with an escape such as ``\\n`` for each character that a terminal would act on."""
-    return "".join(each if each.isprintable() else each.encode("unicode_escape").decode() for each in text)
 
 
 def _as_text(cell: str) -> str:
@@ -15,7 +11,7 @@ def _as_text(cell: str) -> str:
     return re.sub(r"[\\|<\[`*]", r"\\\g<0>", printable(cell))
 
 
-def _duration(seconds: float) -> str:
+def duration(seconds: float) -> str:
     unit, scale = ("us", 1e6) if seconds < 1e-3 else ("ms", 1e3) if seconds < 1 else ("s", 1)
     return f"{rounded(seconds * scale)} {unit}"
 
@@ -26,10 +22,10 @@ def rounded(value: float) -> str:
 
 def _cells(result: Result) -> dict[str, str]:
     (name, ours), *others = result.timings.items()
-    cells = {**result.labels, name: f"{_duration(ours.seconds)} +-{ours.spread / 2:.0%}"}
+    cells = {**result.labels, name: f"{duration(ours.seconds)} +-{ours.spread / 2:.0%}"}
     cells |= {f"vs {other}": f"{rounded(result.speedup(other))}x" for other, _ in others}
     if ours.device_seconds is not None:
-        cells["device time"] = _duration(ours.device_seconds)
+        cells["device time"] = duration(ours.device_seconds)
         cells |= {f"device vs {other}": f"{rounded(result.speedup(other, True))}x" for other, _ in others}
     return cells | {figure: rounded(value) for figure, value in result.figures.items()}
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from .._core.text import aligned
 from ._sampler import Draws
 
 
@@ -58,5 +59,4 @@ class Explanation:
         for name, kind, rate, on, note in self.sites:
             state = ("on" if on else "off") + (f" ({note})" if note else "")
             rows.append((name, kind, "" if rate is None else f"{rate:g}", state))
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        return "\n".join([*("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows), self.batching])
+        return f"{aligned(rows)}\n{self.batching}"

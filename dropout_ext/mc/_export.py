@@ -123,7 +123,7 @@ def exported(
         for x, batched in zip(tensors, is_batched, strict=True)
     ]
 
-    device, masks = tensors[0].device, max(1, first.keys_used)
+    device, masks = tensors[0].device, max(1, len(first.streams))
     # Added to a call's one key, it gives a seed to each mask and an offset to each sample.
     steps = torch.zeros(samples, masks, 2, dtype=torch.int64)
     steps[..., 0], steps[..., 1] = torch.arange(masks) * 0x1E3779B97F4A7C15, torch.arange(samples)[:, None]

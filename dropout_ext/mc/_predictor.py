@@ -37,12 +37,12 @@ _LEAST_SAMPLES = 32
 _LINEAR_LAYERS = ("linear", "addmm", "mm", "bmm", "matmul", "einsum", "conv1d", "conv2d", "conv3d", "batch_norm")
 
 
-def _unwrapped(model: nn.Module) -> nn.Module:
+def unwrapped(model: nn.Module) -> nn.Module:
     """Without the wrappers for compiling and data parallelism, which would hide the model's operators."""
     if isinstance(model, (nn.DataParallel, nn.parallel.DistributedDataParallel)):
-        return _unwrapped(model.module)
+        return unwrapped(model.module)
     compiled = torch_private.uncompiled(model)
-    return model if compiled is None else _unwrapped(compiled)
+    return model if compiled is None else unwrapped(compiled)
 
 
 class MCPredictor:
@@ -108,14 +108,14 @@ class MCPredictor:
             check_count("chunk_size", chunk_size, 1)
         if seed is not None:
             make_key(seed)
-        if not (isinstance(method, str) and callable(getattr(_unwrapped(model), method, None))):
+        if not (isinstance(method, str) and callable(getattr(unwrapped(model), method, None))):
             raise ValueError(f"method has to name a method of the model, but {type(model).__name__} has no {method!r}")
         if group is not None and not isinstance(group, torch.distributed.ProcessGroup):
             raise TypeError(f"group has to be a ProcessGroup that includes this process, but got {group!r}")
         _options.check_tolerance(tolerance)
         rates, insert = _options.checked_rates("rates", rates), _options.checked_rates("insert", insert)
         for pattern in insert:
-            if not any(name and fnmatchcase(name, pattern) for name, _ in _unwrapped(model).named_modules()):
+            if not any(name and fnmatchcase(name, pattern) for name, _ in unwrapped(model).named_modules()):
                 raise ValueError(f"insert: {pattern!r} matches none of the names in model.named_modules()")
         self.model, self.samples, self.seed, self.chunk_size = model, samples, seed, chunk_size
         self._choice = Choice(_options.checked_sites(sites), stochastic_depth, rates, insert)
@@ -237,7 +237,7 @@ class MCPredictor:
         return [one_tensor(output, selector) for selector in selectors]
 
     def _call(self, args: tuple, kwargs: dict[str, Any], select: Callable[[Any], Any], stream: Stream) -> Call:
-        return Call(_unwrapped(self.model), args, kwargs, self._choice, stream, self._method, select)
+        return Call(unwrapped(self.model), args, kwargs, self._choice, stream, self._method, select)
 
     def _raw_draws(self, args: tuple, kwargs: dict[str, Any]) -> Draws:
         return self._draws(args, kwargs, partial(selected, selector=self._output), self._stream(), self._ranks)

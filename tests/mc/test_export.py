@@ -119,6 +119,7 @@ def test_it_never_reads_a_value():
     [
         (lambda y: y if y.sum() > 0 else -y, "Python"),
         (lambda y: torch.from_numpy(y.numpy()), "numpy"),
+        (lambda y: dx.functional.dropout(y, key=dx.make_key(1)), "a key of the model's own"),
         (lambda y: y * 2 if len(y) > 2 else y, "batch size"),
     ],
 )

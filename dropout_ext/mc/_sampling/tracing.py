@@ -7,7 +7,7 @@ one device, so while it runs they are disguised as an operator that it cannot lo
 
 from collections.abc import Callable, Iterator
 from itertools import count
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
 import torch
@@ -75,6 +75,13 @@ def _as_reshapes(graph: GraphModule) -> GraphModule:
     return graph
 
 
+class _FirstKey(NamedTuple):
+    tensor: Tensor
+
+    def key(self, sample: int) -> Tensor:
+        return self.tensor
+
+
 class _OverSamples(Interpreter):
     """Runs one sample's graph for several. Its first input, and all that depends on that, is a `Slot`."""
 
@@ -109,6 +116,10 @@ class _OverSamples(Interpreter):
         if step.op is aten.copy.default:
             old, new = (x.tensor if type(x) is Slot else x[None] for x in step.args[:2])
             return [converted(samples, new, old.shape[1:], old.dtype, old.device)]
+        if (primitive := OPERATORS.get(step.op)) and primitive.draws_noise:
+            keys = step.args[primitive.tensors]
+            if type(keys) is Slot:  # they count up from the first, which is all that a kernel needs
+                step.args[primitive.tensors], step.stream = None, _FirstKey(keys.tensor[0])
         if not is_random:
             return run_step(step, samples, 0, set())
         leaves, structure = pytree.tree_flatten((step.args, step.kwargs))

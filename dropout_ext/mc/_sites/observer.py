@@ -92,7 +92,7 @@ class Observer:
         run, activation = self._pass, None
         if product := handwritten.product_in(operator, args, self._origins):
             visit = self._visits.mask(product.kind)
-            run.used_draws |= product.draws
+            visit.elements, run.used_draws = product.activation.numel(), run.used_draws | product.draws
             if not run.is_real(visit):
                 visit.may_be_dropout, activation = handwritten.is_like_a_mask(product.mask), product.activation
         elif self._visits.path[-1] in run.settings.unscaled:
@@ -222,6 +222,8 @@ class Observer:
                 self._repeats = ()
         if self._site:
             self._site.streams.add(own)
+            self._site.device = args[0].device.type
+            self._site.elements += args[0].numel() * (len(args[1]) if primitive is DROPCONNECT else 1)
         args, key = (*args[:at], None, *args[at + 1 :]), run.key_for(own)
 
         def compute(*args: Any) -> Any:
@@ -277,7 +279,7 @@ class Observer:
     def _native_dropout(self, operator: Operator, args: tuple, kwargs: dict[str, Any]) -> Any:
         x, p, training = args
         visit = self._pass.visit("dropout", p, training is not False)
-        gain = self._watched(torch.ones_like, x)
+        visit.operator, gain = operator.name, self._watched(torch.ones_like, x)
         if visit.is_on:
             gain = self._within(visit, self._drop, gain)
         return self._watched(lambda: (x * gain, gain != 0))
@@ -327,6 +329,7 @@ class Observer:
         given = call[rate]
         given = float(given.detach().mean()) if isinstance(given, Tensor) else given
         visit = run.visit(kind, given, call.get("training", True))
+        visit.operator = "dropout_ext"
         off = call | ({"training": False} if "training" in call else {rate: 0.0})
         if not visit.is_on:
             return self._within(visit, function, **off)
@@ -335,6 +338,8 @@ class Observer:
         if call[key] is not None:
             # Calls that the model gives one key still share a mask, but a new one for each sample.
             check_key(call[key])
+            if run.settings.exported_keys is not None:
+                raise RuntimeError(f"{visit.site} has a key of the model's own, whose value only Python can read")
             own = Stream(*call[key].tolist()).folded((run.call.stream.seed ^ run.call.stream.offset) % 2**63)
         call |= {key: self._key_of(own), "generator": None} | ({} if visit.rate == given else {rate: visit.rate})
         x = next(iter(call.values()))

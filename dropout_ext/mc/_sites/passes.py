@@ -110,7 +110,7 @@ class Pass:
         self.used_draws: set[tuple[str, int]] = set()
         self.has_drawn = self.has_drawn_in_python = self.has_written = False
         self.is_faithful = True  # False once an operator of the model's own has been left out
-        self.keys_used = 0
+        self.streams: dict[Stream, int] = {}  # numbered in the order of their first use
         self._in_other_thread: str | None = None
 
     def _answer(self, module: str, frame: FrameType) -> bool:
@@ -170,9 +170,9 @@ class Pass:
         return visit.site in self.settings.real
 
     def key_for(self, own: Stream) -> Key:
-        self.keys_used += 1
         keys = self.settings.exported_keys
-        return own.key(self.settings.sample) if keys is None else keys[self.keys_used - 1]
+        index = self.streams.setdefault(own, len(self.streams))
+        return own.key(self.settings.sample) if keys is None else keys[index]
 
     def batch_dims(self, visit: Visit | None, part: int, shape: torch.Size) -> tuple[int, ...]:
         """Notes the shape of a mask, and returns the dimensions along which it has to repeat."""

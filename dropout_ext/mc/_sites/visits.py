@@ -36,6 +36,9 @@ class Visit:
     why_off: str | None = None
     cause: Read | None = None  # the last read that was told that training is on
     may_be_dropout: bool = True  # False for a draw that has not been used as a mask
+    operator: str = ""  # that draws its mask, or "dropout_ext" for one of our functions
+    device: str = "cpu"
+    elements: int = 0
     streams: set = field(default_factory=set)  # of the masks that our operators have drawn for it
 
     @property
