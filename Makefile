@@ -2,6 +2,7 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 OUT ?= out
+STEPS ?= first second
 
 .PHONY: demo test build bench gpu-check gpu-rehearsal package-check isa-check
 
@@ -24,13 +25,13 @@ bench: $(VENV)/dev.installed
 
 # Offline, on the packages that $(PYTHON) already has.
 gpu-check:
-	$(PYTHON) scripts/gpu_check.py --out "$(OUT)"
+	$(PYTHON) scripts/gpu_check.py --out "$(OUT)" --steps $(STEPS)
 
 gpu-rehearsal: $(VENV)/dev.installed
-	$(BIN)/python scripts/gpu_check.py --out "$(OUT)" --rehearse
+	$(BIN)/python scripts/gpu_check.py --out "$(OUT)" --steps $(STEPS) --rehearse
 
 package-check:
-	PYTHON="$(PYTHON)" scripts/package_check.sh
+	scripts/package_check.sh
 
 isa-check: $(VENV)/dev.installed
 	$(BIN)/pytest -q tests/native/other_processors.py

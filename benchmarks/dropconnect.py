@@ -6,7 +6,7 @@ Run ``python benchmarks/dropconnect.py [--device cuda] [--out FOLDER] [--quick] 
 import argparse
 import subprocess
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from pathlib import Path
 
@@ -184,11 +184,21 @@ def main() -> None:
     all_sizes = QUICK_SIZES if args.quick else SIZES
     seconds = 0.005 if args.quick else 0.02 if device.type == "cuda" else 0.15
     cases = () if args.moments else CONTENDERS
-    groups = {case: list(time_layers(case, all_sizes, device, seconds)) for case in cases}
-    groups["moments"] = [time_moments(sizes, device, seconds) for sizes in all_sizes]
+    groups: dict[str, list[Result]] = {}
+
+    def keep(group: str, results: Iterable[Result]) -> None:
+        for result in results:
+            groups.setdefault(group, []).append(result)
+            if args.out:
+                path = args.out / f"{'moments' if args.moments else 'dropconnect'}-{device.type}.json"
+                save_results(path, [each for part in groups.values() for each in part], device)
+
+    for case in cases:
+        keep(case, time_layers(case, all_sizes, device, seconds))
+    keep("moments", (time_moments(sizes, device, seconds) for sizes in all_sizes))
     if args.moments:
         deep_sizes = [(4, 8, 2)] if args.quick else DEEP_SIZES
-        groups["deep moments"] = [time_deep_moments(sizes, device, seconds) for sizes in deep_sizes]
+        keep("deep moments", (time_deep_moments(sizes, device, seconds) for sizes in deep_sizes))
     for case, results in groups.items():
         print(table(results), end="\n\n")
         for name, target in TARGETS.get(case, {}).items() if device.type == "cpu" and not args.quick else ():
@@ -196,10 +206,6 @@ def main() -> None:
             print(
                 f"{case} vs {name}: {speedup:.3g}x, target {target:.3g}x, {'met' if speedup >= target else 'missed'}\n"
             )
-    if args.out:
-        results = [result for group in groups.values() for result in group]
-        name = "moments" if args.moments else "dropconnect"
-        save_results(args.out / f"{name}-{device.type}.json", results, device)
 
 
 if __name__ == "__main__":

@@ -1,80 +1,148 @@
-"""Training steps of whole models under ``patch()``: how much of the time that dropout adds is gone."""
+"""Training steps of whole models, as `dropout_ext.report` times them: how much of the time that dropout adds is gone.
+
+Run ``python benchmarks/models.py [--device cuda] [--compiled] [--out FOLDER]``. Every dropout rate is 0.1. With
+``--compiled`` it times stock, converted and patched models under ``torch.compile`` instead, beside our eager step.
+"""
 
 import argparse
+import copy
 from collections.abc import Callable
-from pathlib import Path
+from contextlib import nullcontext
+from functools import partial
+from typing import Any
 
 import torch
+from mc_cases import parser
 from torch import Tensor, nn
-from transformers import BertConfig, BertModel
 
 import dropout_ext as dx
-from dropout_ext.bench import Result, save_results, saved_bytes, table, time_interleaved
+from dropout_ext._patch import overrides
+from dropout_ext.bench import Result, Timing, save_results, table, time_interleaved
+from dropout_ext.bench._report import measured, training_step
 
-# A model with this dropout probability, and its forward pass on a fixed batch.
-Workload = tuple[nn.Module, Callable[[], Tensor]]
+P = 0.1
+SMALL = {"num_hidden_layers": 2, "hidden_size": 256, "num_attention_heads": 4}
 
-
-def transformer(p: float) -> Workload:
-    layer = nn.TransformerEncoderLayer(256, 4, 1024, p, batch_first=True)
-    model, x = nn.TransformerEncoder(layer, 2), torch.randn(16, 128, 256)
-    return model, lambda: model(x)
+Workload = tuple[nn.Module, dict[str, Tensor]]
 
 
-def bert(p: float) -> Workload:
-    sizes = {"vocab_size": 1000, "hidden_size": 256, "num_attention_heads": 4, "intermediate_size": 1024}
-    model = BertModel(BertConfig(**sizes, num_hidden_layers=2, hidden_dropout_prob=p, attention_probs_dropout_prob=p))
-    tokens = torch.randint(1000, (16, 128))
-    return model, lambda: model(tokens).last_hidden_state
+def hugging_face(family: str, head: str, batch: int, tokens: int, **sizes: Any) -> Workload:
+    import transformers
+
+    config = getattr(transformers, f"{family}Config")(**sizes)
+    ids = torch.randint(3, config.vocab_size, (batch, tokens))
+    labels = ids[:, 0] % 2 if head == "ForSequenceClassification" else ids
+    return getattr(transformers, family + head)(config), {"input_ids": ids, "labels": labels}
 
 
-def lstm(p: float) -> Workload:
-    model, x = nn.LSTM(64, 64, 2, dropout=p), torch.randn(64, 128, 64)
-    return model, lambda: model(x)[0]
+def vit(batch: int, patches: int) -> Workload:
+    from transformers import ViTConfig, ViTForImageClassification
+
+    side, rates = 16 * round(patches**0.5), {"hidden_dropout_prob": P, "attention_probs_dropout_prob": P}
+    config = ViTConfig(image_size=side, hidden_size=192, num_attention_heads=3, intermediate_size=768, **rates)
+    inputs = {"pixel_values": torch.randn(batch, 3, side, side), "labels": torch.randint(2, (batch,))}
+    return ViTForImageClassification(config), inputs
 
 
-def selu_mlp(p: float) -> Workload:
-    layers = [layer for _ in range(4) for layer in (nn.Linear(256, 256), nn.SELU(), nn.AlphaDropout(p))]
-    model, x = nn.Sequential(*layers), torch.randn(1024, 256)
-    return model, lambda: model(x)
+def encoder(batch: int, tokens: int, width: int = 256, layers: int = 2) -> Workload:
+    layer = nn.TransformerEncoderLayer(width, width // 64, 4 * width, P, batch_first=True)
+    return nn.TransformerEncoder(layer, layers), {"src": torch.randn(batch, tokens, width)}
 
 
-def training_step(workload: Workload) -> Callable[[], None]:
-    model, forward = workload
-    optimizer = torch.optim.SGD(model.parameters(), lr=1e-6)
-
-    def step() -> None:
-        optimizer.zero_grad()
-        forward().square().mean().backward()
-        optimizer.step()
-
-    return step
+def lstm(batch: int, steps: int) -> Workload:
+    return nn.LSTM(64, 64, 2, dropout=P), {"input": torch.randn(steps, batch, 64)}
 
 
-def measure(build: Callable[[float], Workload], seconds: float) -> Result:
-    workload = build(0.1)
-    steps = {"patched": training_step(workload), "torch": training_step(workload), "p = 0": training_step(build(0.0))}
-    timings = time_interleaved(steps, torch.device("cpu"), seconds, {"patched": dx.patch})
-    ours, stock, floor = (timing.seconds for timing in timings.values())
-    with dx.patch():
-        saved = saved_bytes(workload[1])
+def selu_mlp(batch: int, width: int) -> Workload:
+    layers = [layer for _ in range(4) for layer in (nn.Linear(width, width), nn.SELU(), nn.AlphaDropout(P))]
+    return nn.Sequential(*layers), {"input": torch.randn(batch, width)}
+
+
+bert = partial(hugging_face, "Bert", "ForSequenceClassification")
+small_bert = partial(bert, **SMALL, intermediate_size=1024, vocab_size=500)
+small_gpt2 = partial(hugging_face, "GPT2", "LMHeadModel", **SMALL, vocab_size=500, bos_token_id=0, eos_token_id=0)
+_BART = {"layers": 2, "attention_heads": 4, "ffn_dim": 1024}
+small_bart = partial(
+    hugging_face,
+    "Bart",
+    "ForConditionalGeneration",
+    **{f"{part}_{size}": value for part in ("encoder", "decoder") for size, value in _BART.items()},
+    d_model=256,
+    vocab_size=500,
+    attention_dropout=P,
+    activation_dropout=P,
+)
+
+# name -> (builder, batch, length, whether it runs under bfloat16 autocast). "Small" is two layers, 256 wide.
+WORKLOADS: dict[str, tuple[Callable[..., Workload], int, int, bool]] = {
+    "bert-base": (bert, 1, 512, False),
+    "small-bert-256": (small_bert, 8, 256, False),
+    "small-bert": (small_bert, 4, 512, False),
+    "small-gpt2": (small_gpt2, 2, 1024, False),
+    "small-gpt2-bfloat16": (small_gpt2, 2, 1024, True),
+    "small-bart-256": (small_bart, 4, 256, False),
+    "small-bart": (small_bart, 2, 512, False),
+    "vit-tiny": (vit, 8, 196, False),
+    "small-encoder": (encoder, 16, 128, False),
+    "lstm": (lstm, 128, 64, False),
+    "selu-mlp": (selu_mlp, 1024, 256, False),
+    "large-encoder": (partial(encoder, width=1024, layers=4), 16, 512, True),
+}
+DEFAULTS = {
+    ("cpu", False): [name for name in WORKLOADS if name != "large-encoder" and not name.endswith("256")],
+    ("cpu", True): ["small-bert-256", "small-bert", "small-bart-256", "small-bart"],
+    ("cuda", False): ["large-encoder", "bert-base"],
+    ("cuda", True): ["large-encoder"],
+}
+
+
+def eager(model: nn.Module, inputs: dict[str, Tensor], seconds: float) -> tuple[dict[str, Timing], dict[str, float]]:
+    report, timings = measured(model, (), inputs, seconds)
+    stock, ours, floor = (report.steps[name] for name in ("stock", "patched", "no dropout"))
     figures = {
-        "dropout's cost gone, %": 100 * (stock - ours) / (stock - floor),
-        "saved MB": saved / 1e6,
-        "torch saves, MB": saved_bytes(workload[1]) / 1e6,
+        "dropout's cost gone, %": 100 * (stock.seconds - ours.seconds) / (stock.seconds - floor.seconds),
+        "saved MB": ours.saved_bytes / 1e6,
+        "stock saves, MB": stock.saved_bytes / 1e6,
     }
-    return Result({"model": build.__name__}, timings, figures)
+    return {"patched": timings["patched"]} | timings, figures
+
+
+def compiled(model: nn.Module, inputs: dict[str, Tensor], seconds: float) -> tuple[dict[str, Timing], dict[str, float]]:
+    torch.compiler.reset()
+    models = {
+        "patched, compiled": torch.compile(model),
+        "stock, compiled": torch.compile(model),
+        "converted, compiled": torch.compile(dx.convert(copy.deepcopy(model))),
+        "patched, eager": model,
+    }
+    dx.patch().undo()  # the first patch discards compiled code
+    steps = {name: partial(training_step, each.train(), (), inputs) for name, each in models.items()}
+    contexts = {name: dx.patch if name.startswith("patched") else overrides.removed for name in models}
+    return time_interleaved(steps, next(model.parameters()).device, seconds, contexts), {}
+
+
+def measure(name: str, options: argparse.Namespace) -> Result:
+    build, batch, length, is_mixed = WORKLOADS[name]
+    torch.manual_seed(0)
+    model, inputs = build(1, 4) if options.quick else build(batch, length)
+    model, inputs = model.to(options.device), {key: x.to(options.device) for key, x in inputs.items()}
+    seconds = 0.001 if options.quick else 2 if options.device.type == "cpu" else 0.3
+    with torch.autocast(options.device.type, torch.bfloat16) if is_mixed else nullcontext():
+        timings, figures = (compiled if options.compiled else eager)(model, inputs, seconds)
+    return Result({"model": name, "batch": "x".join(map(str, next(iter(inputs.values())).shape))}, timings, figures)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seconds", type=float, default=3, help="for each contender on each model")
-    parser.add_argument("--json", type=Path)
-    options = parser.parse_args()
-    results = [measure(build, options.seconds) for build in (transformer, bert, lstm, selu_mlp)]
+    arguments = parser(__doc__)
+    arguments.add_argument("--compiled", action="store_true")
+    arguments.add_argument("--models", nargs="+", choices=WORKLOADS)
+    options, results = arguments.parse_args(), []
+    for name in options.models or DEFAULTS[options.device.type, options.compiled]:
+        results.append(measure(name, options))
+        if options.out:
+            file = f"models{'-compiled' * options.compiled}-{options.device.type}.json"
+            save_results(options.out / file, results, options.device)
     print(table(results))
-    if options.json:
-        save_results(options.json, results, torch.device("cpu"))
 
 
 if __name__ == "__main__":

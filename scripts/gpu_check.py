@@ -1,7 +1,8 @@
-"""``make gpu-check``: builds, tests and times everything on this machine's GPU, offline, within eight minutes.
+"""``make gpu-check``: builds, times and tests everything on this machine's GPU, offline.
 
-A step that fails or runs out of time does not stop the others. The folder gets summary.md, log.txt and the
-benchmarks' JSON files, the many small ones in a zip.
+Each of its two parts takes at most eight minutes, and ``--steps`` picks parts or single steps. A step that fails or
+runs out of time does not stop the others. The folder gets summary.md, log.txt and results.zip, which has the
+benchmarks' JSON files. All three are up to date after every step, and log.txt after every line.
 """
 
 import argparse
@@ -11,15 +12,20 @@ import signal
 import subprocess
 import sys
 import tempfile
+import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import IO
 
 import torch
 
 ROOT = Path(__file__).resolve().parents[1]
-TOTAL_SECONDS = 470
+PART_SECONDS = 470
+# For an interrupted step to say where it was.
+GRACE_SECONDS = 5
 
 
 @dataclass
@@ -30,88 +36,112 @@ class Step:
     environment: dict[str, str] = field(default_factory=dict)
 
 
-def stages(out: Path, scratch: str, rehearse: bool) -> list[list[Step]]:
-    """The steps of a stage run together, so each benchmark has a stage of its own."""
+def parts(results: str, rehearse: bool) -> dict[str, list[Step]]:
+    """The most telling steps come first."""
     python = sys.executable
-    library, pytest = [python, "-m", "dropout_ext"], [python, "-m", "pytest", "-q", "--tb=short", "-rf"]
-    device = ["--device", "cpu" if rehearse else "cuda"]
+    library, device = [python, "-m", "dropout_ext"], ["--device", "cpu" if rehearse else "cuda"]
     architecture = "90" if rehearse else "{}{}".format(*torch.cuda.get_device_capability())
     build = [python, "setup.py", "-q", "build_ext"]
     # A rehearsal leaves the installed module, with all its architectures, as it is.
     build += ["--build-lib", "build/rehearsal", "--build-temp", "build/rehearsal"] if rehearse else ["--inplace"]
-    workers = str(min(8, os.cpu_count() or 1))
+    # pytest-benchmark aborts under xdist when warnings are errors.
+    pytest = [python, "-m", "pytest", "-q", "--tb=short", "-p", "no:benchmark", "-m", "gpu and not download"]
+    pytest += ["-n", str(min(14, os.cpu_count() or 1)), "--dist", "worksteal", "--failures-at-once"]
     sanitizer = [] if rehearse else ["compute-sanitizer", "--error-exitcode=1"]
     # Without the caching allocator each tensor is an allocation of its own, so overruns are seen.
     uncached = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
-    bench = [*library, "bench", *device, "--suite", "gpu", "--seconds", "0.03"]
-    bench += ["--shape", "256", "--pass", "forward"] if rehearse else []
-    script = [*device, "--out", scratch, *(["--quick"] if rehearse else [])]
-    return [
-        [Step("build", 120, build, {"DROPOUT_EXT_CUDA_ARCHS": architecture})],
-        [
-            Step("info", 60, [*library, "info"]),
-            Step("tests", 150, [*pytest, "-n", workers, "-m", "gpu and not download"], {"OMP_NUM_THREADS": "1"}),
-            Step("check under compute-sanitizer", 150, [*sanitizer, *library, "check"], uncached),
+
+    def bench(name: str, *options: str) -> list[str]:
+        tiny = ["--shape", "256", "--pass", "forward"] if rehearse else []
+        return [*library, "bench", *device, "--seconds", "0.03", *options, *tiny, "--json", f"{results}/{name}.json"]
+
+    def script(name: str, *options: str) -> list[str]:
+        return [python, f"benchmarks/{name}.py", *device, "--out", results, *options, *["--quick"] * rehearse]
+
+    building = Step("build", 150, build, {"DROPOUT_EXT_CUDA_ARCHS": architecture})
+    headline = "--op", "dropout", "alpha", "fused", "--suite", "gpu"
+    encoder = "--models", "small-encoder" if rehearse else "large-encoder"
+    return {
+        "first": [
+            building,
+            Step("info", 30, [*library, "info"]),
+            Step("headline", 50, bench("headline", *headline)),
+            Step("training", 40, script("models", *encoder)),
+            Step("tests", 200, pytest, {"OMP_NUM_THREADS": "1"}),
+            Step("sanitizer", 120, [*sanitizer, *library, "check"], uncached),
         ],
-        [Step("triton", 50, [*bench, "--backend", "triton", "--json", str(out / "triton.json")])],
-        [Step("cuda", 130, [*bench, "--compile", "--json", str(out / "cuda.json")])],
-        [Step("dropconnect", 60, [python, "benchmarks/dropconnect.py", *script])],
-        [Step("mc", 80, [python, "benchmarks/mc.py", *script])],
-    ]
+        "second": [
+            building,
+            Step("compiled-training", 120, script("models", "--compiled", *encoder)),
+            Step("cuda", 130, bench("cuda", "--suite", "gpu", "--compile")),
+            Step("triton", 50, bench("triton", "--suite", "gpu", "--backend", "triton")),
+            Step("mc", 80, script("mc", "--without", "loop")),
+            Step("dropconnect", 60, script("dropconnect")),
+        ],
+    }
 
 
-def run(step: Step, deadline: float) -> tuple[str, float, str]:
-    """The verdict, the seconds taken and the output."""
-    start = time.monotonic()
-    if start >= deadline:
-        return "no time left", 0, ""
+def copy_lines(source: Iterable[str], log: IO[str]) -> None:
+    for line in source:
+        for target in (log, sys.stdout):
+            print(line, end="", file=target, flush=True)
+
+
+def run(step: Step, seconds: float | None, log: IO[str]) -> str:
+    if seconds is not None and seconds <= 0:
+        return "no time left"
     if not shutil.which(step.command[0]):
-        return f"{step.command[0]} not found", 0, ""
+        return f"{step.command[0]} not found"
     environment = os.environ | {"PYTHONPATH": str(ROOT), "PYTHONUNBUFFERED": "1"} | step.environment
-    with tempfile.TemporaryFile("w+", errors="replace") as log:
-        process = subprocess.Popen(
-            step.command, cwd=ROOT, env=environment, stdout=log, stderr=log, start_new_session=True
-        )
+    output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, "errors": "replace"}
+    with subprocess.Popen(step.command, cwd=ROOT, env=environment, start_new_session=True, **output) as process:
+        reader = threading.Thread(target=copy_lines, args=(process.stdout, log))
+        reader.start()
         try:
-            code = process.wait(min(step.seconds, deadline - start))
-            verdict = f"FAILED ({code})" if code else "ok"
+            return f"FAILED ({code})" if (code := process.wait(seconds)) else "ok"
         except subprocess.TimeoutExpired:
-            os.killpg(process.pid, signal.SIGKILL)  # its workers too, which would disturb later timings
-            process.wait()
-            verdict = "OUT OF TIME"
-        log.seek(0)
-        return verdict, time.monotonic() - start, log.read()
+            process.send_signal(signal.SIGINT)
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(GRACE_SECONDS)
+            return "OUT OF TIME"
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)  # its workers too, which would disturb later timings
+            reader.join()
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--out", type=Path, required=True)
+    parser.add_argument("--out", type=Path, default=Path(os.environ.get("OUT", "out")))
+    parser.add_argument("--steps", nargs="+", default=["first"], help="first (the default), second, or names of steps")
     parser.add_argument("--rehearse", action="store_true", help="on the CPU, with Triton's interpreter and tiny sizes")
     options = parser.parse_args()
     if options.rehearse:
         os.environ |= {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
     elif not torch.cuda.is_available():
         parser.error("PyTorch sees no GPU; `make gpu-rehearsal` runs the same steps on the CPU")
-    out = options.out.resolve()
-    out.mkdir(parents=True, exist_ok=True)
 
-    deadline, verdicts, log = time.monotonic() + TOTAL_SECONDS, [], []
-    summary = ["| step | result | seconds |", "|---|---|---|"]
-    scratch = tempfile.TemporaryDirectory()
-    for stage in stages(out, scratch.name, options.rehearse):
-        with ThreadPoolExecutor() as pool:
-            outcomes = list(pool.map(lambda step: run(step, deadline), stage))
-        for step, (verdict, seconds, output) in zip(stage, outcomes, strict=True):
-            verdicts.append(verdict)
-            summary.append(f"| {step.name} | {verdict} | {seconds:.0f} |")
-            log.append(f"===== {step.name}: {verdict}\n{output}")
-            print(f"===== {step.name}: {verdict}\n{output[-1200:]}", flush=True)
-        (out / "log.txt").write_text("\n".join(log))
-        (out / "summary.md").write_text("\n".join(summary) + "\n")
-    shutil.make_archive(str(out / "dropconnect-and-mc"), "zip", scratch.name)
-    scratch.cleanup()
-    print(*summary, sep="\n")
-    return int(set(verdicts) != {"ok"})
+    with tempfile.TemporaryDirectory() as results:
+        known = parts(results, options.rehearse)
+        known |= {step.name: [step] for steps in known.values() for step in steps}
+        if unknown := set(options.steps) - known.keys():
+            parser.error(f"there is no step {', '.join(sorted(unknown))}; choose from {', '.join(known)}")
+        options.out.mkdir(parents=True, exist_ok=True)
+        summary, verdicts = "| step | result | seconds |\n|---|---|---|\n", set()
+        with (options.out / "log.txt").open("w") as log:
+            for name in options.steps:
+                deadline = time.monotonic() + PART_SECONDS
+                for step in known[name]:
+                    copy_lines([f"===== {step.name}\n"], log)
+                    start = time.monotonic()
+                    # A step that is asked for by name gets all the time of a part.
+                    seconds = min(PART_SECONDS if step.name == name else step.seconds, deadline - start)
+                    verdicts.add(verdict := run(step, None if options.rehearse else seconds, log))
+                    summary += f"| {step.name} | {verdict} | {time.monotonic() - start:.0f} |\n"
+                    (options.out / "summary.md").write_text(summary)
+                    shutil.make_archive(str(options.out / "results"), "zip", results)
+    print(summary)
+    return int(verdicts != {"ok"})
 
 
 if __name__ == "__main__":

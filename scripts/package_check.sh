@@ -1,39 +1,44 @@
 #!/usr/bin/env bash
 # `make package-check`: installs the committed tree as an sdist, as a wheel built from that, and from its git URL,
-# each in a clean environment outside the checkout, and runs the tests on the one wheel under each supported torch.
+# each in a clean environment outside the checkout, and runs the tests under the oldest and the newest torch.
 #
-# It takes about a quarter of an hour on two cores. CPU_TORCH is pip's arguments for a torch without Triton.
+# It takes about an hour on two cores, and needs uv, which fetches each Python. CPU_TORCH is the arguments that install
+# a torch without Triton.
 set -euo pipefail
-PYTHON=${PYTHON:-python3}
 CPU_TORCH=${CPU_TORCH:-"torch==2.13.0 --index-url https://download.pytorch.org/whl/cpu"}
 repository=$(git rev-parse --show-toplevel)
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 cd "$work"
 
+install() {
+  uv pip install -q --python env "$@"
+}
+
+# Takes the version of Python, and then what to install.
 fresh_environment() {
-  "$PYTHON" -m venv --clear env
-  env/bin/pip install -q numpy "$@"
+  uv venv -q --clear --python "$1" env
+  install numpy pip "${@:2}"
 }
 
 use_as_a_newcomer() {
-  env/bin/pip install -q "$1"
+  install --no-cache "$1"
   awk '/^```/ { code = /python/; next } code' source/README.md | env/bin/python -
   env/bin/python -m dropout_ext check
   env/bin/python -m dropout_ext bench --op dropout --shape 512x512
 }
 
 # The tests are copied away from the sources, so that they import the installed package.
-test_the_wheel() {
-  use_as_a_newcomer dist/*.whl
-  env/bin/pip install -q pytest pytest-xdist hypothesis pybind11 matplotlib scikit-learn torchmetrics
+test_package() {
+  use_as_a_newcomer "$1"
+  install pytest pytest-xdist hypothesis pybind11 matplotlib scikit-learn torchmetrics
   (cd suite && OMP_WAIT_POLICY=passive ../env/bin/pytest -q -n 2 --dist loadfile --ignore tests/native/test_sanitizers.py)
 }
 
 git clone -q "$repository" source
 mkdir suite
 cp -r source/{tests,docs,examples,benchmarks,README.md,CHANGELOG.md,pyproject.toml} suite
-fresh_environment build
+fresh_environment 3.11 build
 env/bin/python -m build --outdir dist source
 
 echo "== without a compiler"
@@ -42,19 +47,23 @@ grep "needs a C++17 compiler" refusal.txt
 
 read -ra cpu_torch <<<"$CPU_TORCH"
 echo "== the sdist, without nvcc"
-fresh_environment "${cpu_torch[@]}"
+fresh_environment 3.11 "${cpu_torch[@]}"
 NVCC="" use_as_a_newcomer dist/*.tar.gz
 
 echo "== the git URL"
-fresh_environment "${cpu_torch[@]}"
+fresh_environment 3.11 "${cpu_torch[@]}"
 use_as_a_newcomer "git+file://$repository"
 
 echo "== the wheel on CPU-only torch"
-fresh_environment "${cpu_torch[@]}"
-test_the_wheel
+fresh_environment 3.11 "${cpu_torch[@]}"
+test_package dist/*.whl
 
 for version in 2.11 2.14; do
   echo "== the wheel on torch $version"
-  fresh_environment "torch==$version.*"
-  test_the_wheel
+  fresh_environment 3.11 "torch==$version.*"
+  test_package dist/*.whl
 done
+
+echo "== the sdist on Python 3.13 and the newest torch"
+fresh_environment 3.13 torch
+test_package dist/*.tar.gz

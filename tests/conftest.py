@@ -32,7 +32,19 @@ CPU = backends.cpu_module()
 BACKENDS = ["reference", *(f"cpu-{name}" for name in CPU.supported_instruction_sets()), "triton", "cuda"]
 
 
+class FailuresAtOnce:
+    def pytest_runtest_logreport(self, report):
+        if report.failed:
+            print(f"\nFAILED {report.nodeid}\n{report.longreprtext}", flush=True)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--failures-at-once", action="store_true", help="for a run that may be cut short")
+
+
 def pytest_configure(config):
+    if config.getoption("--failures-at-once"):
+        config.pluginmanager.register(FailuresAtOnce())
     config.addinivalue_line("markers", "gpu: uses a GPU if there is one; `make gpu-check` runs these")
 
 

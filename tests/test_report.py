@@ -18,7 +18,7 @@ from .mc.models import LockedDropout, Net, gpt2
 
 
 def report(model, *args, **kwargs):
-    return measured(model, args, kwargs, 0.001)
+    return measured(model, args, kwargs, 0.001)[0]
 
 
 def test_sites_and_what_reaches_them():

@@ -1,6 +1,6 @@
-"""``python -m dropout_ext check``: every backend that runs here against the reference."""
+"""``python -m dropout_ext check``: every backend that runs here against the reference, and then our features."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 
 import torch
@@ -10,6 +10,7 @@ from .. import backends
 from .. import functional as DF
 from .._core.checks import DTYPES
 from .._core.keys import make_key
+from .check_features import FEATURES
 from .info import devices
 
 
@@ -65,15 +66,27 @@ def _mismatches(backend: str, device: torch.device) -> Iterator[str]:
                     yield f"{name}, {dtype}, shape {tuple(x.shape)}: {' '.join(str(error).split())}"
 
 
+def _feature_faults(device: torch.device) -> Iterator[str]:
+    for name, feature in FEATURES.items():
+        try:
+            with torch.random.fork_rng(range(torch.cuda.device_count())):
+                torch.manual_seed(0)
+                feature(device)
+        except Exception as error:
+            yield f"{name}: {' '.join(repr(error).split())}"
+
+
 def check() -> bool:
     """Prints a line for each backend and each mismatch, and returns whether there were none."""
-    passed = True
+    outcomes = []
+
+    def show(subject: str, names: Iterable[str], found: Iterable[str]) -> None:
+        outcomes.append(faults := list(found))
+        print(f"{subject}: {'FAILED' if faults else 'ok'} ({', '.join(names)})", *faults, sep="\n  ")
+
     for device in devices():
         for backend in backends.NAMES:
-            if backend == "reference" or backends.why_unavailable(backend, device):
-                continue
-            mismatches = list(_mismatches(backend, device))
-            verdict = "FAILED" if mismatches else "ok"
-            print(f"{backend} on {device}: {verdict} ({', '.join(_CHECKS)})", *mismatches, sep="\n  ")
-            passed &= not mismatches
-    return passed
+            if backend != "reference" and not backends.why_unavailable(backend, device):
+                show(f"{backend} on {device}", _CHECKS, _mismatches(backend, device))
+        show(f"features on {device}", FEATURES, _feature_faults(device))
+    return not any(outcomes)

@@ -30,6 +30,13 @@ class _Missing:
     def __call__(self, *_: Any, **__: Any) -> NoReturn:
         raise ChangedPyTorch(f"this call needs {self._path}, which torch {torch.__version__} does not have")
 
+    __instancecheck__ = __call__
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        self()
+
 
 missing: list[str] = []
 
@@ -221,7 +228,7 @@ _TracingContext = _find("torch._guards:TracingContext")
 
 def running_compilation() -> Any:
     """An object that lives as long as this thread's current compilation does, or None."""
-    return getattr(_TracingContext, "try_get", _TracingContext)()
+    return _TracingContext.try_get()
 
 
 def _dynamo_output() -> Any:
@@ -307,6 +314,8 @@ def rewrite_random_masks(applies: Callable[[torch.fx.Node], bool], mask_of: Call
 
 # `torch.compiler.disable`, but without importing Dynamo until the function is called.
 never_compiled = _find("torch._compile:_disable_dynamo")
+if isinstance(never_compiled, _Missing):
+    never_compiled = torch.compiler.disable
 
 
 # ---- Watching a model
@@ -335,8 +344,11 @@ def _mode_class() -> type:
     def __torch_dispatch__(self: Any, op: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         return self.handler(op, args, kwargs or {})
 
-    if isinstance(_TorchDispatchMode, _Missing) or isinstance(_frames, _Missing):
-        _Missing("dispatch modes")()
+    # A pass that has begun needs these to end, so it must not begin without them.
+    ending = _pop_mode, _tell_guards_of_mode, _no_dispatch_modes, _no_function_modes, _no_transforms
+    for needed in (_TorchDispatchMode, no_torch_function, *ending):
+        if isinstance(needed, _Missing):
+            needed()
     # Dynamo has to leave the handler alone. PyTorch's own way to say so would import Dynamo, which takes seconds.
     skip = _frames._FrameAction.SKIP
     _frames.set_code_exec_strategy(__torch_dispatch__.__code__, _frames._FrameExecStrategy(skip, skip))

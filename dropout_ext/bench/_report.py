@@ -24,7 +24,7 @@ from ..mc._sites.passes import EVERY_SITE, Call, Pass, Settings
 from ..mc._sites.visits import DEPTH, MASK, Choice, Visit
 from ._memory import saved_bytes
 from ._table import duration
-from ._timing import time_interleaved
+from ._timing import Timing, time_interleaved
 
 YES, OURS = "yes", "ours already"
 
@@ -152,27 +152,32 @@ def _module_calls(model: nn.Module, step: Callable[[], object]) -> int:
     return len(calls)
 
 
-def _steps(model: nn.Module, args: tuple, kwargs: dict[str, Any], seconds: float) -> dict[str, Step]:
+def _forward(model: nn.Module, args: tuple, kwargs: dict[str, Any]) -> Any:
     learns = any(parameter.requires_grad for parameter in model.parameters())
 
     def own_copy(x: Tensor) -> Tensor:
         needs_grad = x.requires_grad or (not learns and x.is_floating_point())
         return copy_of_tensor(copy_of_tensor(x.detach()).requires_grad_()) if needs_grad else copy_of_tensor(x)
 
-    def forward() -> Any:
-        torch.clear_autocast_cache()
-        given, named = map_inputs((args, kwargs), own_copy)
-        return model(*given, **named)
+    torch.clear_autocast_cache()
+    args, kwargs = map_inputs((args, kwargs), own_copy)
+    return model(*args, **kwargs)
 
-    def step() -> None:
-        model.zero_grad()
-        out = forward()
-        loss = out.get("loss") if isinstance(out, Mapping) else None
-        ends = [x for x in pytree.tree_leaves(out if loss is None else loss) if getattr(x, "requires_grad", False)]
-        if not ends:
-            raise ValueError(f"the model returns a {type(out).__name__} in which no tensor requires grad")
-        torch.autograd.backward(ends, [torch.ones_like(x) for x in ends])
 
+def training_step(model: nn.Module, args: tuple, kwargs: dict[str, Any]) -> None:
+    model.zero_grad()
+    out = _forward(model, args, kwargs)
+    loss = out.get("loss") if isinstance(out, Mapping) else None
+    ends = [x for x in pytree.tree_leaves(out if loss is None else loss) if getattr(x, "requires_grad", False)]
+    if not ends:
+        raise ValueError(f"the model returns a {type(out).__name__} in which no tensor requires grad")
+    torch.autograd.backward(ends, [torch.ones_like(x) for x in ends])
+
+
+def _steps(
+    model: nn.Module, args: tuple, kwargs: dict[str, Any], seconds: float
+) -> tuple[dict[str, Step], dict[str, Timing]]:
+    forward, step = partial(_forward, model, args, kwargs), partial(training_step, model, args, kwargs)
     contexts: dict[str, Callable[[], AbstractContextManager]] = {"stock": nullcontext}
     contexts |= {"converted": partial(converted, model), "patched": patch}
     with suppress(RuntimeError):  # the flag that runs some dropout does more besides
@@ -183,14 +188,14 @@ def _steps(model: nn.Module, args: tuple, kwargs: dict[str, Any], seconds: float
             contexts |= {"no dropout": off} if _module_calls(model, step) >= calls else {}
 
     device = next(chain(model.parameters(), tensors_among((args, kwargs)), [torch.empty(0)])).device
-    steps = {}
-    for name, timing in time_interleaved(dict.fromkeys(contexts, step), device, seconds, contexts).items():
+    steps, timings = {}, time_interleaved(dict.fromkeys(contexts, step), device, seconds, contexts)
+    for name, timing in timings.items():
         with contexts[name]():
             steps[name] = Step(timing.seconds, saved_bytes(forward, without=model.parameters()))
-    return steps
+    return steps, timings
 
 
-def measured(model: nn.Module, args: tuple, kwargs: dict[str, Any], seconds: float) -> Report:
+def measured(model: nn.Module, args: tuple, kwargs: dict[str, Any], seconds: float) -> tuple[Report, dict[str, Timing]]:
     """`report`, with about this long for the timing of each kind of step."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"model has to be an nn.Module, but got {type(model).__name__}")
@@ -202,7 +207,8 @@ def measured(model: nn.Module, args: tuple, kwargs: dict[str, Any], seconds: flo
     with _generators_put_back(tensors), torch.inference_mode(False), torch.enable_grad():
         own = unconverted(_copy_of(unwrapped(model))).train()
         sites = _sites(own, args, kwargs)
-        return Report(sites, _steps(own, args, kwargs, seconds) if sites else {})
+        steps, timings = _steps(own, args, kwargs, seconds) if sites else ({}, {})
+        return Report(sites, steps), timings
 
 
 def report(model: nn.Module, /, *args: Any, **kwargs: Any) -> Report:
@@ -224,4 +230,4 @@ def report(model: nn.Module, /, *args: Any, **kwargs: Any) -> Report:
         >>> [site.name for site in report.sites]
         ['self_attn:attention', 'dropout1', 'dropout', 'dropout2']
     """
-    return measured(model, args, kwargs, 0.25)
+    return measured(model, args, kwargs, 0.25)[0]

@@ -49,6 +49,10 @@ def test_fx_records_functions():
     assert fx.symbolic_trace(dx.Dropout())(X).unique().tolist() == [0, 2]
 
 
+needs_torchscript = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this PyTorch has no TorchScript")
+
+
+@needs_torchscript
 def test_script():
     file = io.BytesIO()
     torch.jit.save(torch.jit.script(standard()), file)
@@ -60,6 +64,7 @@ def test_script():
         torch.jit.script(nn.Sequential(dx.Dropout(shared_dims=(0,))))
 
 
+@needs_torchscript
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
 def test_trace_does_not_freeze_a_mask():
     for model in (standard(), dx.GaussianDropout()):

@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import dropout_ext as dx
 
+from ..composition.test_export import needs_torchscript
 from .models import MODELS, Net, mlp
 
 
@@ -196,14 +197,19 @@ def test_autocast(name):
     torch.testing.assert_close(samples.float(), exact, rtol=0.05, atol=0.05)
 
 
-def test_wrappers_and_contexts_change_nothing():
+@needs_torchscript
+def test_a_scripted_model():
     model, x = mlp()
-    expected = dx.MCPredictor(model, 6, seed=0).sample(x)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # TorchScript is deprecated
         scripted = torch.jit.script(model)
     assert dx.MCPredictor(scripted, 6, seed=0).sample(x).std(0).min() > 0
     assert scripted.training
+
+
+def test_wrappers_and_contexts_change_nothing():
+    model, x = mlp()
+    expected = dx.MCPredictor(model, 6, seed=0).sample(x)
     for same in (torch.compile(model, backend="eager"), dx.convert(copy.deepcopy(model))):
         torch.testing.assert_close(dx.MCPredictor(same, 6, seed=0).sample(x), expected)
     for context in (torch.inference_mode, dx.patch):

@@ -6,6 +6,7 @@ import subprocess
 import sys
 
 import pytest
+import torch
 
 from . import sass
 
@@ -61,3 +62,12 @@ def test_dropconnect_draws_each_mask_in_one_thread(compiled):
 @pytest.mark.parametrize("case", ["masked_matmul", "masked_matmul_float32"])
 def test_masked_matmuls_use_tensor_cores(compiled, case):
     assert [kernel.count(r"\bHG?MMA") > 0 for kernel in compiled[1][case]] == [True] * 3
+
+
+def test_triton_is_unavailable_without_a_c_compiler(monkeypatch):
+    from dropout_ext.kernels import launcher
+
+    monkeypatch.setattr(launcher, "_INTERPRETED", False)
+    monkeypatch.setenv("CC", "no-such-compiler")
+    with pytest.raises(RuntimeError, match="needs a C compiler"):
+        launcher.check_device(torch.device("cuda", 0))
