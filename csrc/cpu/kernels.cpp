@@ -5,12 +5,15 @@
 #pragma GCC diagnostic ignored "-Wuninitialized"  // GCC 12 reports its own intrinsics
 #endif
 
+#include "attention.h"
+#include "attention_backward.h"
 #include "dropconnect.h"
 #include "noise.h"
 #include "softmax_moments.h"
 
 namespace dx::DX_ISA {
 
-extern const CpuKernels kernels = {noise, dropconnect, dropconnect_backward, softmax_moments};
+extern const CpuKernels kernels = {noise, dropconnect, dropconnect_backward, softmax_moments,
+                                   attention, attention_backward};
 
 }  // namespace dx::DX_ISA

@@ -1,6 +1,7 @@
 // The entry points that are compiled once for each instruction set.
 #pragma once
 
+#include "../attention_call.h"
 #include "../dropconnect_call.h"
 #include "../noise_call.h"
 #include "../softmax_call.h"
@@ -12,6 +13,8 @@ struct CpuKernels {
   void (*dropconnect)(const Connections& call, Partials out, int threads);
   void (*dropconnect_backward)(const Connections& call, const ConnectionGradients& gradients, int threads);
   void (*softmax_moments)(const SoftmaxCall& call, int threads);
+  void (*attention)(const AttentionCall& call, int threads);
+  void (*attention_backward)(const AttentionCall& call, int threads);
 };
 
 }  // namespace dx

@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "../binding/attention.h"
 #include "../binding/dropconnect.h"
 #include "../binding/noise.h"
 #include "../binding/softmax_moments.h"
@@ -115,6 +116,16 @@ void softmax_moments(py::handle logits_object, py::handle origin, py::handle sum
   run(logits, logits.count(), [&](const CpuKernels& kernels, int threads) { kernels.softmax_moments(call, threads); });
 }
 
+template <bool IsBackward>
+void attention(py::handle tensors, py::handle key, uint32_t threshold, double gain, bool causal, double scale,
+               bool sampled) {
+  const Tensor query(items(tensors, IsBackward ? AttentionCall::kOperands : AttentionCall::grad_out)[0], "query");
+  const AttentionCall call = read_attention_call(query, tensors, key, threshold, gain, causal, scale, sampled);
+  run(query, elements_of_equal_cost(call), [&](const CpuKernels& kernels, int threads) {
+    (IsBackward ? kernels.attention_backward : kernels.attention)(call, threads);
+  });
+}
+
 }  // namespace
 }  // namespace dx
 
@@ -124,6 +135,8 @@ PYBIND11_MODULE(_cpu, m) {
   m.attr("general_noise") = m.attr("noise");
   dx::define_dropconnect(m, dx::dropconnect, dx::dropconnect_backward);
   m.def("softmax_moments", dx::softmax_moments);
+  m.def("attention", dx::attention<false>);
+  m.def("attention_backward", dx::attention<true>);
 
   m.def("note_fork", [] { dx::forked = true; });
   m.def("instruction_set", [] { return dx::active->first; });

@@ -42,7 +42,7 @@ def check_count(name: str, value: int, least: int) -> None:
         raise ValueError(f"{name} has to be in [{least}, 2**31), but got {value}")
 
 
-def why_unsupported(x: Tensor) -> str | None:
+def why_unsupported(x: Tensor, dtypes: tuple[torch.dtype, ...] = DTYPES) -> str | None:
     """What it is about ``x`` that no route to our kernels can take."""
     if x.is_nested:
         return "a nested tensor"
@@ -50,7 +50,7 @@ def why_unsupported(x: Tensor) -> str | None:
         return f"a tensor with layout {x.layout}"
     if hasattr(type(x), "__tensor_flatten__"):
         return f"a {type(x).__name__}"
-    if x.dtype not in DTYPES:
+    if x.dtype not in dtypes:
         return f"a tensor of dtype {x.dtype}"
     return None
 

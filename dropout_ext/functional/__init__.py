@@ -1,5 +1,6 @@
 """Dropout as functions, in the manner of ``torch.nn.functional``."""
 
+from ._attention import scaled_dot_product_attention
 from ._dropconnect import dropconnect_linear
 from ._extra import drop_path, gaussian_dropout, gaussian_noise, mc_dropout, uniform_dropout
 from ._fast_dropout import fast_dropout_linear
@@ -20,5 +21,6 @@ __all__ = [
     "gaussian_dropout",
     "gaussian_noise",
     "mc_dropout",
+    "scaled_dot_product_attention",
     "uniform_dropout",
 ]

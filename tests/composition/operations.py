@@ -13,6 +13,11 @@ def dropconnect(x, p=0.5, **options):
     return DF.dropconnect_linear(x, x[0, 0, :1].expand(x.shape[-1], -1) / 4, x[1, 0, 0], p, **options)
 
 
+def attention(x, p=0.5, key=None, **options):
+    bias = x[0, 0, :, : x.shape[-2]] if x.numel() else None
+    return DF.scaled_dot_product_attention(x, x[:, :1], x[:, 1:2], bias, p, dropout_key=key, **options)
+
+
 # For positive x these are linear, so on ones the gradient of the sum is the output.
 LINEAR = {
     "dropout": lambda x, p=0.5, **options: DF.dropout(x, p, **options),
@@ -34,9 +39,10 @@ ALL = LINEAR | {
     "fused_gelu": lambda x, p=0.5, **options: DF.fused_dropout(x, p, bias=x[0, 0, 0], activation="gelu", **options),
     "dropconnect": dropconnect,
     "masked_matmul": lambda x, p=0.5, **options: dropconnect(x, p, per_example=False, **options),
+    "attention": attention,
 }
 # Autocast lowers their precision.
-MATMULS = [ALL["dropconnect"], ALL["masked_matmul"]]
+MATMULS = [ALL["dropconnect"], ALL["masked_matmul"], ALL["attention"]]
 each_linear = pytest.mark.parametrize("operation", LINEAR.values(), ids=LINEAR)
 each = pytest.mark.parametrize("operation", ALL.values(), ids=ALL)
 

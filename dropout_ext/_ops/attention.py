@@ -1,0 +1,274 @@
+"""``dropout(softmax(scale * query @ k.mT + mask)) @ v``, without the weights of shape (..., L, S) in memory.
+
+``query`` has shape (..., H, L, E), ``k`` (..., G, S, E) and ``v`` (..., G, S, Ev), where G divides H and the other
+leading dimensions are equal or absent. ``mask`` broadcasts to the weights. Dropout's mask is that of the noise operator
+on the weights in row-major order. If ``sampled``, dimension 0 counts Monte Carlo samples, each with its own key.
+
+The second output, ``stats``, has for each query its highest score and ``1 / sum(exp(score - highest))``. One logarithm
+of the sum would not do: beside a mask value such as -1e9 it is lost in rounding, and the gradients come out wrong.
+
+The kernels are called as ``attention(tensors, key, threshold, gain, causal, scale, sampled)``, with the tensors in the
+order of csrc/attention_call.h. Only the CPU has them. Elsewhere the operators work on a block of queries at a time.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._core.checks import check_supported, sum_dtype
+from .._core.keys import Key, key_beside
+from .._core.layout import Dims, in_order
+from .._core.noise_kinds import noise_of
+from .._core.primitive import Primitive, batch_first
+from ..backends import Kernel, kernel_for
+from .noise import NOISE
+
+# Without a kernel, a block of queries has about this many weights.
+_WEIGHTS_PER_BLOCK = 2**24
+
+_OPTIONS = "Tensor key, float p, bool causal, float? scale, int[] order, bool sampled"
+
+
+class Options(NamedTuple):
+    """The arguments that follow the tensors in both operators."""
+
+    key: Key
+    p: float
+    causal: bool
+    scale: float | None  # None is 1 / sqrt(E)
+    order: Dims  # of the dimensions in the memory of the output and of the gradients; the last stays innermost
+    sampled: bool
+
+    def scale_for(self, query: Tensor) -> Any:
+        return torch.sym_max(query.shape[-1], 1) ** -0.5 if self.scale is None else self.scale
+
+
+class _WrittenOut:
+    """Attention in plain PyTorch, in float32 or wider, for all queries or for those in ``rows``."""
+
+    def __init__(
+        self, query: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: Options, rows: slice | None = None
+    ) -> None:
+        self.options, self.scale, self.window = options, options.scale_for(query), tuple[int, ...]()
+        first = 0
+        if rows is not None:
+            first = rows.start
+            self.window = (*query.shape[:-1], k.shape[-2], *[0] * (query.dim() - 2), first, 0)
+            query, mask = query[..., rows, :], mask if mask is None else _mask_rows(mask, rows)
+        self.query, self.k, self.v = (x.to(sum_dtype(query.dtype)) for x in (query, k, v))
+        self.query = self.query * self.scale
+
+        scores = self._by_head(self._by_group(self.query) @ self.k.mT)
+        if options.causal:
+            future = scores.new_ones(scores.shape[-2:], dtype=torch.bool).triu(first + 1)
+            scores = scores.masked_fill(future, -math.inf)
+        if mask is not None:
+            scores = scores + (torch.where(mask, 0.0, -math.inf) if mask.dtype == torch.bool else mask)
+        # The highest score is finite and the total is not 0, so that a query that sees nothing gets zeros.
+        highest = scores.detach().amax(-1, keepdim=True) if k.shape[-2] else scores.detach().sum(-1, keepdim=True)
+        self.highest = highest.clamp(min=torch.finfo(scores.dtype).min)
+        terms = (scores - self.highest).exp()
+        total = terms.sum(-1, keepdim=True)
+        self.reciprocal = (total != 0) / total.masked_fill(total == 0, 1)
+        self.weights = terms * self.reciprocal
+
+    def _by_group(self, x: Tensor) -> Tensor:
+        """The heads that share one of k become more rows of one head, so that k and v need not be repeated."""
+        if x.shape[:-2] == self.k.shape[:-2]:
+            return x
+        return x.reshape(*self.k.shape[:-2], x.shape[-3] // self.k.shape[-3] * x.shape[-2], x.shape[-1])
+
+    def _by_head(self, x: Tensor) -> Tensor:
+        return x.reshape(*self.query.shape[:-1], x.shape[-1])
+
+    def _dropout(self, x: Tensor) -> Tensor:
+        key, p, *_, sampled = self.options
+        return NOISE(x, key, "bernoulli", p, tuple(range(x.dim())), (), sampled, self.window) if p else x
+
+    def outputs(self) -> tuple[Tensor, Tensor]:
+        out = self._by_head(self._by_group(self._dropout(self.weights)) @ self.v)
+        return out, torch.cat([self.highest, self.reciprocal.detach()], -1)
+
+    def gradients(self, grad_out: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """Those of the query, of k, of v and of the scores."""
+        grad_out = self._by_group(grad_out.to(self.v.dtype))
+        grad_v = self._by_group(self._dropout(self.weights)).mT @ grad_out
+        products = self.weights * self._dropout(self._by_head(grad_out @ self.v.mT))
+        grad_scores = products - self.weights * products.sum(-1, keepdim=True)
+        grouped = self._by_group(grad_scores)
+        return (
+            self._by_head(grouped @ self.k) * self.scale,
+            grouped.mT @ self._by_group(self.query),
+            grad_v,
+            grad_scores,
+        )
+
+
+def _mask_rows(mask: Tensor, rows: slice) -> Tensor:
+    return mask[..., rows, :] if mask.dim() >= 2 and mask.shape[-2] != 1 else mask
+
+
+def _blocks_of_queries(query: Tensor, k: Tensor) -> Iterator[slice]:
+    step = max(_WEIGHTS_PER_BLOCK // max(math.prod(query.shape[:-2]) * k.shape[-2], 1), 1)
+    return (slice(first, first + step) for first in range(0, query.shape[-2], step))
+
+
+def _without_autocast(x: Tensor) -> AbstractContextManager:
+    device = x.device.type
+    is_on = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+    return torch.autocast(device, enabled=False) if is_on else nullcontext()
+
+
+def _empty(x: Tensor, shape: Sequence[int], order: Dims) -> Tensor:
+    return torch.empty_permuted(shape, order, dtype=x.dtype, device=x.device)
+
+
+def _kernel(name: str, query: Tensor, v: Tensor) -> Kernel | None:
+    check_supported(query)
+    kernel = kernel_for(name, query.device)
+    return kernel if query.numel() and v.numel() else None
+
+
+def _run(kernel: Kernel, tensors: tuple, options: Options) -> None:
+    query, key, noise = tensors[0], options.key, noise_of("bernoulli", options.p)
+    if not isinstance(key, list):
+        key = key_beside(query, key, query.shape[: options.sampled])
+    kernel.run(tensors, key, noise.threshold, noise.gain_z, options.causal, options.scale_for(query), options.sampled)
+
+
+class Attention(Primitive):
+    schema = f"attention(Tensor query, Tensor k, Tensor v, Tensor? mask, {_OPTIONS}) -> (Tensor, Tensor)"
+    constant_outputs = (1,)
+
+    def launch(self, query: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, *rest: Any) -> tuple[Tensor, Tensor]:
+        options, (out, stats) = Options(*rest), self.fake(query, k, v, mask, *rest)
+        if kernel := _kernel(self.name, query, v):
+            _run(kernel, (query, k, v, mask, out, stats), options)
+            return out, stats
+        k, v = k.to(stats.dtype), v.to(stats.dtype)
+        with torch.no_grad(), _without_autocast(query):
+            for rows in _blocks_of_queries(query, k):
+                out[..., rows, :], stats[..., rows, :] = _WrittenOut(query, k, v, mask, options, rows).outputs()
+        return out, stats
+
+    def fake(self, query: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, *rest: Any) -> tuple[Tensor, Tensor]:
+        rows = query.shape[:-1]
+        out = _empty(query, (*rows, v.shape[-1]), Options(*rest).order)
+        return out, query.new_empty((*rows, 2), dtype=sum_dtype(query.dtype))
+
+    def expansion(self, query: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, *rest: Any) -> tuple[Tensor, Tensor]:
+        options = Options(*rest)
+        with _without_autocast(query):
+            out, stats = _WrittenOut(query, k, v, mask, options).outputs()
+        return in_order(out.to(query.dtype), options.order), stats
+
+    def saved(self, needs: Sequence[bool], outputs: tuple[Tensor, Tensor], *arguments: Any) -> tuple:
+        return *arguments[:4], *outputs
+
+    def vjp(self, needs: Sequence[bool], saved: tuple, grads: tuple[Tensor, Tensor], *rest: Any) -> tuple:
+        gradients = ATTENTION_BACKWARD(*saved, grads[0], *rest, tuple(needs))
+        return tuple(gradient if is_needed else None for gradient, is_needed in zip(gradients, needs, strict=True))
+
+    def over_samples(
+        self, count: int, dims: Sequence[Any], query: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, *rest: Any
+    ) -> Any:
+        """One launch. A tensor that all samples share is expanded, which copies nothing."""
+        options = Options(*rest)
+        if options.sampled:
+            return super().over_samples(count, dims, query, k, v, mask, *rest)
+        query, k, v = (batch_first(x, dim, count) for x, dim in zip((query, k, v), dims, strict=False))
+        if mask is not None and dims[3] is not None:
+            mask = mask.movedim(dims[3], 0)[(slice(None), *[None] * (query.dim() - mask.dim()))]
+        order = (0, *[dim + 1 for dim in options.order])
+        return self(query, k, v, mask, *options._replace(order=order, sampled=True))
+
+
+class AttentionBackward(Primitive):
+    """The gradients of the query, k, v and the mask. Those that ``needs`` does not ask for are empty."""
+
+    schema = (
+        "attention_backward(Tensor query, Tensor k, Tensor v, Tensor? mask, Tensor out, Tensor stats, Tensor grad_out, "
+        f"{_OPTIONS}, bool[] needs) -> (Tensor, Tensor, Tensor, Tensor)"
+    )
+
+    def launch(
+        self, query: Tensor, k: Tensor, v: Tensor, mask: Any, out: Tensor, stats: Tensor, grad_out: Tensor, *rest: Any
+    ) -> tuple[Tensor, ...]:
+        options, needs = Options(*rest[:-1]), rest[-1]
+        results = self._empty_gradients((query, k, v), options.order, needs)
+        wanted = [result if is_needed else None for result, is_needed in zip(results, needs, strict=False)]
+        sums = self._sums_for_mask(mask, query, k) if needs[3] else None
+        if kernel := _kernel(self.name, query, v):
+            _run(kernel, (query, k, v, mask, out, stats, grad_out, *wanted, sums), options)
+        else:
+            with torch.no_grad(), _without_autocast(query):
+                self._by_blocks(query, k, v, mask, grad_out, options, wanted, sums)
+        if sums is None:
+            return *results, mask.new_zeros(mask.shape) if needs[3] else query.new_empty(0)
+        return *results, sums.sum_to_size(mask.shape).to(mask.dtype)
+
+    @staticmethod
+    def _empty_gradients(inputs: Sequence[Tensor], order: Dims, needs: Sequence[bool]) -> list[Tensor]:
+        return [
+            _empty(x, x.shape, order) if is_needed else x.new_empty(0)
+            for x, is_needed in zip(inputs, needs, strict=False)
+        ]
+
+    @staticmethod
+    def _sums_for_mask(mask: Tensor, query: Tensor, k: Tensor) -> Tensor | None:
+        """Zeros to add the scores' gradients to. None if the mask adds one number to a row, which softmax ignores."""
+        rows, columns = (1, 1, *mask.shape)[-2:]
+        if columns == 1:
+            return None
+        # The kernel orders the heads' additions query by query, so each head sums a row for all queries apart.
+        shape = (*query.shape[:-2], 1, columns) if rows == 1 else mask.shape
+        return query.new_zeros(shape, dtype=sum_dtype(query.dtype))
+
+    @staticmethod
+    def _by_blocks(
+        query: Tensor,
+        k: Tensor,
+        v: Tensor,
+        mask: Tensor | None,
+        grad_out: Tensor,
+        options: Options,
+        wanted: Sequence[Tensor | None],
+        sums_for_mask: Tensor | None,
+    ) -> None:
+        k, v = k.to(sum_dtype(k.dtype)), v.to(sum_dtype(v.dtype))
+        totals = torch.zeros_like(k), torch.zeros_like(v)
+        for rows in _blocks_of_queries(query, k):
+            block = _WrittenOut(query, k, v, mask, options, rows)
+            grad_query, grad_k, grad_v, grad_scores = block.gradients(grad_out[..., rows, :])
+            totals[0].add_(grad_k), totals[1].add_(grad_v)
+            if wanted[0] is not None:
+                wanted[0][..., rows, :] = grad_query
+            if sums_for_mask is not None:
+                part = _mask_rows(sums_for_mask, rows)
+                part += grad_scores.sum_to_size(part.shape)
+        for result, total in zip(wanted[1:], totals, strict=True):
+            if result is not None:
+                result.copy_(total)
+
+    def fake(self, query: Tensor, k: Tensor, v: Tensor, mask: Any, *rest: Any) -> tuple[Tensor, ...]:
+        options, needs = Options(*rest[3:-1]), rest[-1]
+        grad_mask = mask.new_empty(mask.shape) if needs[3] else query.new_empty(0)
+        return *self._empty_gradients((query, k, v), options.order, needs), grad_mask
+
+    def expansion(
+        self, query: Tensor, k: Tensor, v: Tensor, mask: Any, out: Tensor, stats: Tensor, grad_out: Tensor, *rest: Any
+    ) -> tuple[Tensor, ...]:
+        """It starts again from the inputs, so that its own derivatives need none of ``out`` or ``stats``."""
+        with _without_autocast(query):
+            gradients = _WrittenOut(query, k, v, mask, Options(*rest[:-1])).gradients(grad_out)
+        return tuple(
+            gradient.sum_to_size(x.shape).to(x.dtype) if is_needed else query.new_empty(0)
+            for gradient, x, is_needed in zip(gradients, (query, k, v, mask), rest[-1], strict=True)
+        )
+
+
+ATTENTION, ATTENTION_BACKWARD = Attention(), AttentionBackward()
