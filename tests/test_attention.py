@@ -232,12 +232,13 @@ def test_16_bit_results_are_as_accurate_as_the_flash_kernel(dtype):
 @on_all_but_triton
 @pytest.mark.parametrize("p", [0.999, 1.0])
 @pytest.mark.parametrize("position", range(3))
-def test_nan_passes_through_dropped_weights(device, p, position):
-    tensors = inputs((2,), 4, 20, dtype=torch.bfloat16, device=device)
+def test_nan_passes_through_dropped_weights_but_not_to_other_heads(device, p, position):
+    tensors = inputs((2,), 4, 20, 19, dtype=torch.bfloat16, device=device)
     tensors[position][0, 1, 2] = math.nan
-    out = ours(*tensors, dropout_p=p)
+    out, *gradients = results(ours, tensors, dropout_p=p)
     assert out[0, 1, 2].isnan()
-    assert out[1].isfinite().all()
+    assert gradients[0][0].isnan().any()
+    assert all(x[1].isfinite().all() for x in (out, *gradients))
     assert p < 1 or not out[1].any()
 
 

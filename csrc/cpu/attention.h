@@ -22,15 +22,14 @@ DX_INLINE Scalar highest_lane(V v) {
 // How the work is cut. Only `run_rows` depends on the number of threads, and the results do not depend on it.
 struct ForwardPlan {
   const AttentionCall& call;
-  int64_t tile_rows, block_keys, run_rows;
+  int64_t block_keys, run_rows;
 
   ForwardPlan(const AttentionCall& call, int threads, int64_t scalar_size) : call(call) {
-    const int64_t row_bytes = (call.width + call.value_width) * scalar_size;
-    tile_rows = tune("FR", 48);
-    block_keys = block_size(call.keys, lesser(tune("FK", 128) * 1024 / row_bytes, tune("FM", 512)), 64);
+    const int64_t key_bytes = (call.width + call.value_width) * scalar_size;
+    block_keys = block_size(call.keys, keys_within(512 << 10, key_bytes), kBlockKeysStep);
     // Each run reads all keys again, so runs are long unless that would leave threads idle.
     const int64_t least_runs = threads == 1 ? 1 : ceil_div(4 * threads, call.heads);
-    run_rows = block_size(call.queries, lesser(tune("FQ", 528), ceil_div(call.queries, least_runs)), tile_rows);
+    run_rows = block_size(call.queries, lesser(6 * kTileRows, ceil_div(call.queries, least_runs)), kTileRows);
   }
 };
 
@@ -41,7 +40,7 @@ class Forward {
     const int64_t rows = lesser(plan.run_rows, call_.queries), keys = lesser(plan.block_keys, call_.keys);
     queries_ = cut(rows, call_.width), sums_ = cut(rows, call_.value_width);
     strip_ = cut(kWidth, call_.width), key_columns_ = cut(round_up(call_.width, kWidth), keys);
-    values_ = cut(keys, call_.value_width), weights_ = cut(lesser(plan.tile_rows, rows), keys);
+    values_ = cut(keys, call_.value_width), weights_ = cut(lesser(kTileRows, rows), keys);
     highest_ = cut(1, rows).data, totals_ = cut(1, rows).data;
   }
 
@@ -55,8 +54,8 @@ class Forward {
     for (int64_t key = 0; key < all_keys; key += plan_.block_keys) {
       const int64_t keys = lesser(plan_.block_keys, all_keys - key);
       bool is_read = false;
-      for (int64_t row = 0; row < rows; row += plan_.tile_rows) {
-        tile_.place(head, first + row, lesser(plan_.tile_rows, rows - row), key, keys);
+      for (int64_t row = 0; row < rows; row += kTileRows) {
+        tile_.place(head, first + row, lesser(kTileRows, rows - row), key, keys);
         if (!tile_.columns) {
           if (key == 0) sums_.from(row).clear(tile_.rows);
           continue;
@@ -69,7 +68,7 @@ class Forward {
         tile_.score(queries_.from(row), key_columns_, weights_);
         raise_highest(highest_ + row, totals_ + row, sums_.from(row));
         exponentiate(highest_ + row, totals_ + row);
-        multiply(as_is(weights_), values_, sums_.from(row), tile_.rows, call_.value_width, tile_.columns, key > 0);
+        tile_.sum_over_keys(weights_, values_, sums_.from(row), call_.value_width, key > 0);
       }
     }
 
@@ -104,7 +103,7 @@ class Forward {
       shrink_[row] = before - highest[row];
     }
     if (tile_.first_key == 0) return;
-    for (int64_t row = 0; row < rows; row += kWidth) store(shrink_ + row, M::exp(load(shrink_ + row)));
+    for (int64_t row = 0; row < rows; row += kWidth) store(shrink_ + row, weight_of(load(shrink_ + row)));
     for (int64_t row = 0; row < rows; ++row) {
       const Scalar shrink = shrink_[row];
       totals[row] *= shrink;
@@ -113,15 +112,17 @@ class Forward {
   }
 
   // Turns the scores into weights after dropout, still without the division by their total.
-  DX_INTERLEAVED __attribute__((noinline)) void exponentiate(const Scalar* highest, Scalar* totals) {
+  __attribute__((noinline)) void exponentiate(const Scalar* highest, Scalar* totals) {
     for (int64_t row = 0; row < tile_.rows; ++row) {
       const float* kept = tile_.kept(row);
       Scalar *weights = weights_[row], top = highest[row];
       Vector total{};
-      Tile<Scalar>::each_exponential(weights, tile_.ends[row], top, [&](int64_t i, Vector weight) __attribute__((always_inline)) {
+#pragma GCC unroll 2
+      for (int64_t i = 0, end = tile_.ends[row]; i < end; i += kWidth) {
+        const Vector weight = weight_of(load(weights + i) - top);
         total += weight;
         store(weights + i, weight * M::from_floats(kept + i));
-      });
+      }
       totals[row] += sum_of_lanes<Scalar>(total);
       tile_.clear_beyond(row, weights);
     }
@@ -131,7 +132,7 @@ class Forward {
   const AttentionCall& call_;
   Tile<Scalar> tile_;
   Panel<Scalar> queries_, sums_, strip_, key_columns_, values_, weights_;
-  Scalar *highest_, *totals_, shrink_[kMostTileRows] = {};
+  Scalar *highest_, *totals_, shrink_[kTileRows] = {};
 };
 
 // Products that are worth one visit to the counter that the threads share.
@@ -141,7 +142,7 @@ template <class Scalar>
 void attention_as(const AttentionCall& call, int threads) {
   const ForwardPlan plan(call, threads, sizeof(Scalar));
   const int64_t runs_per_head = ceil_div(call.queries, plan.run_rows), runs = call.heads * runs_per_head;
-  const int64_t worthwhile = kProductsPerItem / plan.run_rows / call.keys / (call.width + call.value_width);
+  const int64_t worthwhile = kProductsPerItem / lesser(plan.run_rows, call.queries) / call.keys / (call.width + call.value_width);
   const int64_t per_item = greater(lesser(worthwhile, runs / (4 * threads)), int64_t(1));
   share_out<Forward<Scalar>, Scalar>(plan, ceil_div(runs, per_item), threads, [&](auto& worker, int64_t, int64_t item) {
     for (int64_t run = item * per_item; run < lesser(runs, (item + 1) * per_item); ++run) {

@@ -14,14 +14,15 @@ namespace dx::DX_ISA {
 // A unit is one head of k and v, with the query heads that share it. The sizes do not depend on the number of threads.
 struct BackwardPlan {
   const AttentionCall& call;
-  int64_t tile_rows, block_keys, units, blocks;
+  int64_t block_keys, units, blocks;
   // For each unit and block of keys, how many tiles of queries it has finished, counted from the last.
   int64_t* progress;
 
   BackwardPlan(const AttentionCall& call, int64_t scalar_size) : call(call), units(call.heads / call.group) {
     const int64_t key_bytes = (3 * call.width + 2 * call.value_width) * scalar_size;
-    tile_rows = tune("BR", 48);
-    block_keys = block_size(call.keys, lesser(tune("BK", 320) * 1024 / key_bytes, tune("BM", 256)), 64);
+    // Each block reads all queries again, so blocks are large unless there would be too few to share among threads.
+    const int64_t for_sixteen_threads = greater(call.keys * units / 16, 2 * kBlockKeysStep);
+    block_keys = block_size(call.keys, lesser(keys_within(1280 << 10, key_bytes), for_sixteen_threads), kBlockKeysStep);
     blocks = ceil_div(call.keys, block_keys);
   }
 
@@ -48,7 +49,7 @@ template <class Scalar>
 class Backward {
  public:
   Backward(const BackwardPlan& plan, PanelCutter<Scalar>& cut) : plan_(plan), call_(plan.call), tile_(plan.call) {
-    const int64_t rows = lesser(plan.tile_rows, call_.queries), keys = round_up(lesser(plan.block_keys, call_.keys), kWidth);
+    const int64_t rows = lesser(kTileRows, call_.queries), keys = lesser(plan.block_keys, call_.keys);
     const int64_t width = call_.width, value_width = call_.value_width;
     keys_ = cut(keys, width), key_columns_ = cut(round_up(width, kWidth), keys);
     value_columns_ = cut(round_up(value_width, kWidth), keys), strip_ = cut(kWidth, greater(width, value_width));
@@ -68,9 +69,9 @@ class Backward {
 
     // From the last queries to the first, since in a causal call only the last are seen by every block.
     bool is_read = false;
-    const int64_t tiles = ceil_div(call_.queries, plan_.tile_rows);
+    const int64_t tiles = ceil_div(call_.queries, kTileRows);
     for (int64_t done = 0; done < tiles; __atomic_store_n(progress, ++done, __ATOMIC_RELEASE)) {
-      const int64_t query = (tiles - 1 - done) * plan_.tile_rows, rows = lesser(plan_.tile_rows, call_.queries - query);
+      const int64_t query = (tiles - 1 - done) * kTileRows, rows = lesser(kTileRows, call_.queries - query);
       const int64_t all_keys = call_.causal ? lesser(call_.keys, query + rows) : call_.keys;
       if (key >= all_keys) break;
       for (int64_t member = 0; member < call_.group; ++member) {
@@ -88,7 +89,7 @@ class Backward {
           add_to_grad_mask(head[A::grad_mask]);
         }
         if (wants(A::grad_query)) {
-          multiply(as_is(grad_scores_), keys_, grad_queries_, rows, call_.width, tile_.columns, false);
+          tile_.sum_over_keys(grad_scores_, keys_, grad_queries_, call_.width, false);
           if (block) wait_until(progress - 1, done + 1);
           const RunningSum<Scalar> sum = {head[A::grad_query], low_halves.from(member * call_.queries)};
           sum.add(grad_queries_, query, rows, call_.width, block == 0, key + keys >= all_keys);
@@ -109,13 +110,12 @@ class Backward {
 
   // Leaves the gradient of the scores in `grad_scores_`.
   void run_tile(const Head& head) {
-    const int64_t rows = tile_.rows, columns = tile_.columns;
     read_queries(head);
     tile_.score(queries_, key_columns_, weights_);
-    multiply(as_is(grad_outs_), value_columns_, grad_scores_, rows, columns, call_.value_width, false);
+    tile_.multiply_to_tile(grad_outs_, value_columns_, grad_scores_, call_.value_width);
     through_softmax();
-    if (wants(A::grad_v)) multiply(transposed(weights_), grad_outs_, grad_values_, columns, call_.value_width, rows, true);
-    if (wants(A::grad_k)) multiply(transposed(grad_scores_), queries_, grad_keys_, columns, call_.width, rows, true);
+    if (wants(A::grad_v)) tile_.sum_over_queries(weights_, grad_outs_, grad_values_, call_.value_width);
+    if (wants(A::grad_k)) tile_.sum_over_queries(grad_scores_, queries_, grad_keys_, call_.width);
   }
 
   // Dropout's gain and softmax's division are applied to grad_out, which is cheaper than applying them to the weights.
@@ -138,15 +138,16 @@ class Backward {
   }
 
   // From scores to weights after dropout, and from the gradient of those to that of the scores.
-  DX_INTERLEAVED __attribute__((noinline)) void through_softmax() {
+  __attribute__((noinline)) void through_softmax() {
     for (int64_t row = 0; row < tile_.rows; ++row) {
       const float* kept = tile_.kept(row);
-      Scalar *weights = weights_[row], *grads = grad_scores_[row], mean = means_[row];
-      Tile<Scalar>::each_exponential(weights, tile_.ends[row], highest_[row], [&](int64_t i, Vector weight) __attribute__((always_inline)) {
-        const Vector z = M::from_floats(kept + i);
+      Scalar *weights = weights_[row], *grads = grad_scores_[row], top = highest_[row], mean = means_[row];
+#pragma GCC unroll 2
+      for (int64_t i = 0, end = tile_.ends[row]; i < end; i += kWidth) {
+        const Vector weight = weight_of(load(weights + i) - top), z = M::from_floats(kept + i);
         store(grads + i, weight * (load(grads + i) * z - mean));
         store(weights + i, weight * z);
-      });
+      }
       tile_.clear_beyond(row, weights), tile_.clear_beyond(row, grads);
     }
   }
@@ -165,7 +166,7 @@ class Backward {
   Panel<Scalar> keys_, key_columns_, value_columns_, strip_, grad_keys_, grad_values_;
   Panel<Scalar> queries_, grad_queries_, outs_, grad_outs_, weights_, grad_scores_;
   // For each row: its highest score, and the weighted mean of its weights' gradients, which is grad_out . out.
-  Scalar highest_[kMostTileRows], means_[kMostTileRows];
+  Scalar highest_[kTileRows], means_[kTileRows];
 };
 
 template <class Scalar>

@@ -23,7 +23,13 @@ DX_INLINE auto load_apart(const char* from, int64_t stride, int64_t count) {
   return load(gathered);
 }
 
-// Copies `rows` rows from `first` on, times `factor`.
+// Rows are often a page apart, where the processor does not fetch ahead by itself.
+DX_INLINE void prefetch_later_row(const void* row, const Matrix& matrix, int64_t bytes) {
+  const uintptr_t start = uintptr_t(row) + 8 * matrix.row_stride;
+  for (int64_t byte = 0; byte < bytes; byte += 64) __builtin_prefetch(reinterpret_cast<const char*>(start + byte));
+}
+
+// Copies `rows` rows from `first` on, times `factor`, and fills up the last vector of each with zeros.
 template <class Scalar>
 __attribute__((noinline)) void read_rows(const Matrix from, int64_t first, int64_t rows, int64_t columns,
                                          Panel<Scalar> to, Scalar factor = 1) {
@@ -32,9 +38,13 @@ __attribute__((noinline)) void read_rows(const Matrix from, int64_t first, int64
     using T = decltype(element);
     for (int64_t row = 0; row < rows; ++row) {
       if (from.column_stride == sizeof(T) && columns >= kWidth) {
-        // The last vector may overlap the one before it.
         const T* values = reinterpret_cast<const T*>(from.at(first + row));
-        for (int64_t i = 0; i < columns - kWidth; i += kWidth) store(to[row] + i, load(values + i) * factor);
+        prefetch_later_row(values, from, columns * sizeof(T));
+        int64_t i = 0;
+        for (; i + kWidth <= columns; i += kWidth) store(to[row] + i, load(values + i) * factor);
+        if (i == columns) continue;
+        // The last elements are read with some of those before them, so that nothing past the row is touched.
+        store(to[row] + i, typename MathFor<Scalar>::Float{});
         store(to[row] + columns - kWidth, load(values + columns - kWidth) * factor);
       } else {
         for (int64_t i = 0; i < columns; i += kWidth) {
@@ -51,6 +61,7 @@ void read_columns(const Matrix& from, int64_t first, int64_t rows, int64_t colum
                   Panel<Scalar> strip) {
   constexpr int64_t kWidth = MathFor<Scalar>::kWidth;
   for (int64_t row = 0; row < rows; row += kWidth) {
+    if (rows - row < kWidth) strip.from(rows - row).clear(kWidth - (rows - row));
     read_rows(from, first + row, lesser(kWidth, rows - row), columns, strip);
     transpose(strip, {to.data + row, to.pitch}, kWidth, columns);
   }
@@ -65,6 +76,7 @@ __attribute__((noinline)) void write_rows(Panel<Scalar> from, int64_t rows, int6
     using T = decltype(element);
     for (int64_t row = 0; row < rows; ++row) {
       T* values = reinterpret_cast<T*>(to.at(first + row));
+      prefetch_later_row(values, to, columns * sizeof(T));
       const Scalar factor = factors ? factors[row] : 1;
       const auto vector = [&](int64_t i) __attribute__((always_inline)) {
         if constexpr (std::is_same_v<T, BFloat16>) return with_plain_nan(load(from[row] + i) * factor);

@@ -8,9 +8,8 @@
 
 namespace dx::DX_ISA {
 
-inline int64_t tune(const char* n, int64_t d) { const char* v = getenv(n); return v ? atoi(v) : d; }
-
-constexpr int64_t kMostTileRows = 192, kMostTileColumns = 1024;
+// Larger tiles measured no faster. Blocks of keys are multiples of the widest patch of a product.
+constexpr int64_t kTileRows = 96, kMostBlockKeys = 512, kBlockKeysStep = 64;
 
 DX_INLINE int64_t round_up(int64_t value, int64_t multiple) { return ceil_div(value, multiple) * multiple; }
 
@@ -18,6 +17,9 @@ DX_INLINE int64_t round_up(int64_t value, int64_t multiple) { return ceil_div(va
 DX_INLINE int64_t block_size(int64_t total, int64_t most, int64_t step) {
   return round_up(ceil_div(total, ceil_div(total, greater(most / step, int64_t(1)) * step)), step);
 }
+
+// The most keys in a block whose panels, at `key_bytes` for each key, should stay within `budget` bytes.
+DX_INLINE int64_t keys_within(int64_t budget, int64_t key_bytes) { return lesser(budget / key_bytes, kMostBlockKeys); }
 
 // Cuts one thread's memory into panels. Without memory it only counts, which tells how much to allocate.
 template <class Scalar>
@@ -34,7 +36,7 @@ struct PanelCutter {
   }
 };
 
-// Makes a `Worker(plan, cutter)` with zeroed memory on each thread, and calls `run(worker, thread, item)` for each of
+// Makes a `Worker(plan, cutter)` on each thread, and calls `run(worker, thread, item)` for each of
 // the items. Threads take them in rising order as they become free, so an item may wait for an earlier one.
 template <class Worker, class Scalar, class Plan, class Run>
 void share_out(const Plan& plan, int64_t items, int threads, const Run& run) {
@@ -44,7 +46,6 @@ void share_out(const Plan& plan, int64_t items, int threads, const Run& run) {
   const PanelMemory<Scalar> memory(workers, counter.used);
   int64_t next = 0;
   parallel_for(workers, workers, threads, [&](int64_t thread, int64_t) {
-    memory.panel.from(thread).clear(1);
     PanelCutter<Scalar> cutter{memory.panel[thread]};
     Worker worker{plan, cutter};
     for (int64_t item; (item = __atomic_fetch_add(&next, 1, __ATOMIC_RELAXED)) < items;) run(worker, thread, item);
@@ -74,6 +75,17 @@ struct Head {
   DX_INLINE const Matrix& operator[](AttentionCall::Operand operand) const { return matrices[operand]; }
 };
 
+// exp(x) for x <= 0, in fewer steps than FloatMath::exp. It is 0 below -64, where a weight is under 2e-28 of its row's
+// largest. Smaller ones would make subnormal products, and some processors take a hundred cycles over each of those.
+DX_INLINE F32 weight_of(F32 x) {
+  constexpr float kRound = 0x1.8p23f + 127, kLog2E = 1.44269504f;
+  const F32 rounded = x * kLog2E + kRound, fraction = x * kLog2E - (rounded - kRound);
+  const F32 power = horner(fraction, 0.00134072396f, 0.00967186319f, 0.0555030844f, 0.240222349f, 0.693147181f, 1.0f);
+  return F32(I32(power * F32(U32(rounded) << 23)) & ~(x < -64.0f));
+}
+
+DX_INLINE F64 weight_of(F64 x) { return DoubleMath::exp(x); }
+
 template <class Scalar>
 class Tile {
  public:
@@ -83,7 +95,7 @@ class Tile {
 
   int64_t first_query, rows, first_key;
   // A row ends after the last key that its query may see, and the tile after its longest row.
-  int64_t ends[kMostTileRows], columns;
+  int64_t ends[kTileRows], columns;
 
   explicit Tile(const AttentionCall& call) : call_(call) {
     if (!call.threshold) {
@@ -108,11 +120,44 @@ class Tile {
     }
     columns = 0;
     for (int64_t row = 0; row < queries; ++row) columns = greater(columns, ends[row]);
+    step_count_ = 0;
+    for (int64_t row = 0, reach = 0; row < queries; ++row) {
+      if (ends[row] > reach || row == 0) {
+        const int64_t begin = reach;
+        reach = lesser(round_up(ends[row], 2 * kWidth), columns);
+        steps_[step_count_++] = {row, begin, reach - begin};
+      }
+      reaches_[row] = reach;
+    }
+  }
+
+  // Sets `products` to the product of a row for each query and a column for each key.
+  void multiply_to_tile(Panel<Scalar> of_queries, Panel<Scalar> of_keys, Panel<Scalar> products, int64_t depth) const {
+    for (const Step* step = steps_; step < steps_ + step_count_; ++step) {
+      multiply(as_is(of_queries.from(step->row)), part(of_keys, 0, step->column), part(products, step->row, step->column),
+               rows - step->row, step->columns, depth, false);
+    }
+  }
+
+  // Sets or adds to each query's sum of the keys' rows, weighted by `weights`.
+  void sum_over_keys(Panel<Scalar> weights, Panel<Scalar> of_keys, Panel<Scalar> sums, int64_t width, bool add) const {
+    for (const Step* step = steps_; step < steps_ + step_count_; ++step, add = true) {
+      multiply(as_is(part(weights, step->row, step->column)), of_keys.from(step->column), sums.from(step->row),
+               rows - step->row, width, step->columns, add);
+    }
+  }
+
+  // Adds to each key's sum of the queries' rows, weighted by `weights`.
+  void sum_over_queries(Panel<Scalar> weights, Panel<Scalar> of_queries, Panel<Scalar> sums, int64_t width) const {
+    for (const Step* step = steps_; step < steps_ + step_count_; ++step) {
+      multiply(transposed(part(weights, step->row, step->column)), of_queries.from(step->row), sums.from(step->column),
+               step->columns, width, rows - step->row, true);
+    }
   }
 
   // Scaled queries times keys, plus the mask. Each row's last vector is filled up with minus infinity.
   __attribute__((noinline)) void score(Panel<Scalar> queries, Panel<Scalar> key_columns, Panel<Scalar> scores) const {
-    multiply(as_is(queries), key_columns, scores, rows, columns, call_.width, false);
+    multiply_to_tile(queries, key_columns, scores, call_.width);
     if (const Matrix mask = (*head_)[AttentionCall::mask]; mask.data) {
       with_mask_element<Scalar>(mask, call_.mask_is_boolean, [&](auto element) __attribute__((always_inline)) {
         for (int64_t row = 0; row < rows; ++row) {
@@ -130,25 +175,9 @@ class Tile {
     }
   }
 
-  // Calls `body(i, exp(scores[i] - highest))` for each vector of a row. Several go together, because each is one
-  // long chain of dependent instructions.
-  template <class Body>
-  static DX_INLINE void each_exponential(const Scalar* scores, int64_t count, Scalar highest, Body body) {
-    constexpr int kTogether = 4;
-    int64_t i = 0;
-    for (; i + (kTogether - 1) * kWidth < count; i += kTogether * kWidth) {
-      Vector terms[kTogether];
-      DX_UNROLL
-      for (int n = 0; n < kTogether; ++n) terms[n] = M::exp(load(scores + i + n * kWidth) - highest);
-      DX_UNROLL
-      for (int n = 0; n < kTogether; ++n) body(i + n * kWidth, terms[n]);
-    }
-    for (; i < count; i += kWidth) body(i, M::exp(load(scores + i) - highest));
-  }
-
-  // Zeroes the vectors between the end of a row and that of the tile.
+  // Zeroes the vectors past the end of a row that the products still read.
   DX_INLINE void clear_beyond(int64_t row, Scalar* values) const {
-    for (int64_t i = round_up(ends[row], kWidth); i < columns; i += kWidth) store(values + i, Vector{});
+    for (int64_t i = round_up(ends[row], kWidth); i < reaches_[row]; i += kWidth) store(values + i, Vector{});
   }
 
   // 1 for each weight of the row that dropout keeps, and 0 for the others. Rows are asked for in rising order.
@@ -159,18 +188,28 @@ class Tile {
       // Rows that follow each other closely in the stream are drawn together.
       const bool is_close = call_.keys - ends[row] < kAtOnce;
       const int64_t later_rows = is_close ? rows - 1 - row : 0;
-      draw(first, lesser(later_rows * call_.keys + ends[row + later_rows], kMostTileColumns), ends[row]);
+      draw(first, lesser(later_rows * call_.keys + ends[row], kMostDrawn));
     }
     return kept_ + (first - drawn_begin_);
   }
 
  private:
+  // Products cover a staircase around the rows' ends. Each step has some columns, and all rows from one on.
+  struct Step {
+    int64_t row, column, columns;
+  };
+
+  static DX_INLINE Panel<Scalar> part(Panel<Scalar> panel, int64_t row, int64_t column) {
+    return {panel[row] + column, panel.pitch};
+  }
+
   // The elements that one vector of Philox blocks serves.
   static constexpr int64_t kAtOnce = 8 * VectorWord::kBlocks;
+  static constexpr int64_t kMostDrawn = 2 * kMostBlockKeys;
 
-  DX_INTERLEAVED __attribute__((noinline)) void draw(int64_t first, int64_t wanted, int64_t needed) {
+  DX_INTERLEAVED __attribute__((noinline)) void draw(int64_t first, int64_t count) {
     drawn_begin_ = first / kAtOnce * kAtOnce;
-    drawn_end_ = round_up(first + greater(wanted, needed), kAtOnce);
+    drawn_end_ = round_up(first + count, kAtOnce);
     alignas(64) uint32_t words[sizeof kept_ / sizeof(float) / 2];
     const Key key = head_->key;
     uint32_t* to = words;
@@ -188,8 +227,9 @@ class Tile {
 
   const AttentionCall& call_;
   const Head* head_;
-  int64_t drawn_begin_, drawn_end_;
-  alignas(64) float kept_[kMostTileColumns + 2 * kAtOnce] = {};
+  Step steps_[kTileRows];
+  int64_t step_count_, reaches_[kTileRows], drawn_begin_, drawn_end_;
+  alignas(64) float kept_[kMostDrawn + 2 * kAtOnce] = {};
 };
 
 }  // namespace dx::DX_ISA

@@ -122,6 +122,17 @@ void attention(py::handle tensors, py::handle key, uint32_t threshold, double ga
   const Tensor query(items(tensors, IsBackward ? AttentionCall::kOperands : AttentionCall::grad_out)[0], "query");
   const AttentionCall call = read_attention_call(query, tensors, key, threshold, gain, causal, scale, sampled);
   run(query, elements_of_equal_cost(call), [&](const CpuKernels& kernels, int threads) {
+    // Results are dense, and their last stride is the size of an element.
+    const auto advise = [&](AttentionCall::Operand result, int64_t elements) {
+      advise_huge_pages(call.first_head[result].data, elements * call.first_head[result].column_stride);
+    };
+    if (IsBackward) {
+      advise(call.grad_query, query.count());
+      advise(call.grad_k, call.heads / call.group * call.keys * call.width);
+      advise(call.grad_v, call.heads / call.group * call.keys * call.value_width);
+    } else {
+      advise(call.out, call.heads * call.queries * call.value_width);
+    }
     (IsBackward ? kernels.attention_backward : kernels.attention)(call, threads);
   });
 }

@@ -1,0 +1,243 @@
+"""Time attention with dropout beside PyTorch's, with and without dropout, and measure its memory.
+
+Run ``python benchmarks/attention.py [--out FOLDER] [--only TEXT ...] [--quick]``. All of it takes a quarter of an hour
+on two cores. With ``--only`` it runs the cases whose labels have every text, and keeps the others in the results file.
+"""
+
+import argparse
+import json
+import math
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import asdict, dataclass
+from functools import partial
+from itertools import product
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+import dropout_ext as dx
+import dropout_ext.functional as DF
+from dropout_ext._ops.attention import ATTENTION
+from dropout_ext.bench import Result, Timing, load_results, save_results, saved_bytes, table, time_interleaved
+from dropout_ext.functional._attention import attend
+
+P = 0.1
+CPU = torch.device("cpu")
+SAMPLES = 100
+
+
+@dataclass(frozen=True)
+class Case:
+    group: str
+    batch: int
+    heads: int
+    tokens: int
+    width: int
+    dtype: str = "float32"
+    mask: str = "none"  # or "causal", "padding", "explicit causal" or "learned bias"
+    key_heads: int | None = None
+    keys: int | None = None
+    compiled: bool = False
+
+    def labels(self) -> dict[str, str]:
+        heads = f"{self.heads}:{self.key_heads}" if self.key_heads else self.heads
+        tokens = f"{self.tokens}:{self.keys}" if self.keys else self.tokens
+        return {
+            "group": self.group,
+            "batch x heads x tokens x width": f"{self.batch} x {heads} x {tokens} x {self.width}",
+            "dtype": self.dtype,
+            "mask": self.mask + ", compiled" * self.compiled,
+        }
+
+    def tensors(self, *samples: int) -> list[Tensor]:
+        """The query, the key and the value, with the heads inside the tokens as a linear layer leaves them."""
+        others = self.keys or self.tokens, self.key_heads or self.heads
+        return [
+            torch.randn(*samples, self.batch, *sizes, self.width, dtype=getattr(torch, self.dtype)).transpose(-2, -3)
+            for sizes in ((self.tokens, self.heads), others, others)
+        ]
+
+    def attn_mask(self) -> Tensor | None:
+        n = self.tokens
+        if self.mask == "padding":
+            return (torch.arange(n) < torch.linspace(n, n / 2, self.batch)[:, None]).view(-1, 1, 1, n)
+        if self.mask == "explicit causal":
+            lowest = torch.finfo(dtype := getattr(torch, self.dtype)).min
+            return torch.full((self.batch, 1, n, n), lowest, dtype=dtype).triu(1)
+        return torch.randn(1, self.heads, n, n, requires_grad=True) if self.mask == "learned bias" else None
+
+
+def all_cases() -> Iterator[Case]:
+    dtypes, masks = ("float32", "bfloat16"), ("none", "causal")
+    sizes = (8, 12, 128), (2, 12, 256), (1, 12, 512), (1, 6, 1024), (1, 2, 2048), (1, 2, 4096)
+    for dtype, mask, size, width in product(dtypes, masks, sizes, (32, 64, 128)):
+        yield Case("training", *size, width, dtype, mask)
+    other = partial(Case, "other shapes")
+    yield from [
+        other(8, 12, 197, 64),
+        other(2, 16, 257, 80),
+        other(1, 12, 128, 64),
+        other(2, 4, 32, 32),
+        other(4, 12, 384, 64, mask="padding"),
+        other(1, 6, 1000, 64, mask="explicit causal"),
+        other(2, 8, 512, 64, mask="learned bias"),
+        other(256, 3, 49, 32, mask="learned bias"),
+        other(1, 16, 700, 128, mask="causal", key_heads=2),
+        other(1, 8, 4096, 40, keys=77),
+        other(1, 1, 3000, 96),
+        other(1, 3, 1500, 64, mask="causal"),
+        other(1, 6, 600, 64, "float16"),
+        other(1, 6, 600, 64, "float64"),
+        other(1, 6, 1024, 64, mask="causal", compiled=True),
+    ]
+    for dtype, tokens in product(dtypes, (12, 32, 64, 128)):
+        yield Case("samples", 1, 12, tokens, 64, dtype)
+    for dtype, (heads, tokens, width) in product(
+        dtypes, [(12, 512, 32), (12, 512, 128), (12, 1024, 64), (2, 4096, 64), (2, 8192, 64), (2, 16384, 64)]
+    ):
+        yield Case("memory", 1, heads, tokens, width, dtype, "causal")
+
+
+def written_out(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, is_causal: bool, **_: bool) -> Tensor:
+    """The best that a user could write with our elementwise dropout."""
+    if key.shape[-3] != query.shape[-3]:
+        key, value = (x.repeat_interleave(query.shape[-3] // x.shape[-3], -3) for x in (key, value))
+    wide = torch.promote_types(query.dtype, torch.float32)
+    scores = (query.to(wide) * query.shape[-1] ** -0.5) @ key.to(wide).mT
+    if is_causal:
+        mask = torch.full(scores.shape[-2:], -math.inf).triu(1)
+    if mask is not None:
+        scores = scores.add_(torch.where(mask, 0.0, -math.inf) if mask.dtype == torch.bool else mask)
+    return (DF.dropout(scores.softmax(-1), P) @ value.to(wide)).to(query.dtype)
+
+
+def ours_without_dropout(*tensors: Tensor, is_causal: bool, enable_gqa: bool) -> Tensor:
+    return attend(*tensors, 0.0, is_causal, None, enable_gqa, None, False)
+
+
+CONTENDERS: dict[str, Callable[..., Tensor]] = {
+    "ours": partial(DF.scaled_dot_product_attention, dropout_p=P),
+    "torch, no dropout": F.scaled_dot_product_attention,
+    "torch": partial(F.scaled_dot_product_attention, dropout_p=P),
+    "written out": written_out,
+    "ours, no dropout": ours_without_dropout,
+}
+
+
+def forward_and_step(case: Case, name: str) -> tuple[Callable[[], Tensor], Callable[[], object]]:
+    tensors = [*(x.requires_grad_() for x in case.tensors()), case.attn_mask()]
+    function = CONTENDERS[name]
+    if case.compiled and name != "ours, no dropout":
+        function = torch.compile(function, fullgraph=True)
+    forward = partial(function, *tensors, is_causal=case.mask == "causal", enable_gqa=bool(case.key_heads))
+    inputs, grad_out = [x for x in tensors if x is not None and x.requires_grad], torch.randn_like(tensors[0])
+    return forward, lambda: torch.autograd.grad(forward(), inputs, grad_out)
+
+
+def time_step(case: Case, seconds: float) -> Result:
+    timings = time_interleaved({name: forward_and_step(case, name)[1] for name in CONTENDERS}, CPU, seconds)
+    # Seven products of two operations for each weight and column, of which a causal call needs half.
+    weights = case.batch * case.heads * case.tokens * (case.keys or case.tokens) / (1 + (case.mask == "causal"))
+    return Result(case.labels(), timings, {"GFLOP/s": 14 * weights * case.width / timings["ours"].seconds / 1e9})
+
+
+@torch.no_grad()
+def time_samples(case: Case, seconds: float) -> Result:
+    """A forward pass for each of many Monte Carlo samples."""
+    tensors, key = case.tensors(SAMPLES), dx.make_key(1)
+    arguments = *tensors, None, key, P, False, None, (0, 2, 1, 3), False
+    calls = {"ours": partial(ATTENTION.over_samples, SAMPLES, (0, 0, 0, *[None] * 7), *arguments)}
+    for name in list(CONTENDERS)[1:]:
+        calls[name] = partial(
+            CONTENDERS[name], *[x.flatten(0, 1) for x in tensors], None, is_causal=False, enable_gqa=False
+        )
+    return Result(case.labels(), time_interleaved(calls, CPU, seconds))
+
+
+def print_memory(case: Case, name: str) -> None:
+    """The bytes saved for backward, the rise of resident memory at the peak of a step, and the step's seconds."""
+
+    def peak() -> int:
+        return 1024 * int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
+
+    forward, step = forward_and_step(case, name)
+    saved = saved_bytes(forward)
+    forward_and_step(Case(**asdict(case) | {"tokens": min(case.tokens, 800)}), name)[1]()  # loads the code
+    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+    before, start = peak(), time.perf_counter()
+    step()
+    print(saved, peak() - before, time.perf_counter() - start)
+
+
+def measure_memory(case: Case) -> Result:
+    """In new processes whose allocator returns freed blocks at once, since PyTorch does not count scratch memory."""
+    names = ["ours", "torch, no dropout", *["torch"] * (case.tokens <= 4096)]
+    environment = os.environ | {"MALLOC_MMAP_THRESHOLD_": "65536"}
+    figures, timings = {}, {}
+    for name in names:
+        command = [sys.executable, __file__, "--memory", json.dumps([asdict(case), name])]
+        saved, peak, seconds = map(float, subprocess.check_output(command, env=environment).split())
+        figures |= {f"saved MB, {name}": saved / 1e6, f"peak MB, {name}": peak / 1e6}
+        timings[name] = Timing(seconds, 0)
+    return Result(case.labels(), timings, figures)
+
+
+def print_targets(results: list[Result]) -> None:
+    def tokens(result: Result) -> int:
+        return int(result.labels["batch x heads x tokens x width"].split(" x ")[2])
+
+    training, memory = ([r for r in results if r.labels["group"] == group] for group in ("training", "memory"))
+    causal = [r for r in training if r.labels["mask"] == "causal"]
+    for text, least, speedups in [
+        ("against no dropout", 1, [r.speedup("torch, no dropout") for r in training]),
+        ("against dropout, at 512 tokens", 2, [r.speedup("torch") for r in training if tokens(r) == 512]),
+        ("against dropout, causal from 1,024", 4, [r.speedup("torch") for r in causal if tokens(r) >= 1024]),
+    ]:
+        if speedups:
+            met = sum(speedup >= least for speedup in speedups)
+            print(f"{text}: {min(speedups):.2f}x to {max(speedups):.2f}x; {met} of {len(speedups)} reach {least}x")
+    for figure, most in (("saved MB", 1.1), ("peak MB", 1.5)):
+        if ratios := [r.figures[f"{figure}, ours"] / r.figures[f"{figure}, torch, no dropout"] for r in memory]:
+            print(f"{figure} over no dropout: {min(ratios):.2f}x to {max(ratios):.2f}x; the target is {most}x at most")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--out", type=Path, help="folder for the results file")
+    parser.add_argument("--only", nargs="+", default=[], help="texts that a case's labels have to contain")
+    parser.add_argument("--quick", action="store_true", help="one tiny case of each group, for a rehearsal")
+    parser.add_argument("--memory", type=json.loads, help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    if args.memory:
+        return print_memory(Case(**args.memory[0]), args.memory[1])
+
+    cases, seconds = list(all_cases()), 0.002 if args.quick else 0.15
+    groups = list(dict.fromkeys(case.group for case in cases))
+    if args.quick:
+        cases = [Case(group, 2, 4, 96, 32) for group in groups]
+    path = args.out and args.out / "attention-cpu.json"
+    earlier = load_results(path)[1] if args.only and path and path.exists() else []
+    results = []
+    for case in cases:
+        if not all(text in " ".join(case.labels().values()) for text in args.only):
+            results += [result for result in earlier if result.labels == case.labels()]
+        elif case.group == "memory":
+            results.append(measure_memory(case))
+        else:
+            results.append((time_samples if case.group == "samples" else time_step)(case, seconds))
+    for group in groups:
+        if rows := [result for result in results if result.labels["group"] == group]:
+            print(table(rows), end="\n\n")
+    print_targets(results)
+    if path:
+        save_results(path, results, CPU)
+
+
+if __name__ == "__main__":
+    main()
