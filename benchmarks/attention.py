@@ -118,7 +118,7 @@ def written_out(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, 
 
 
 def ours_without_dropout(*tensors: Tensor, is_causal: bool, enable_gqa: bool) -> Tensor:
-    return attend(*tensors, 0.0, is_causal, None, enable_gqa, None, False)
+    return attend(*tensors, 0.0, is_causal, None, enable_gqa)
 
 
 CONTENDERS: dict[str, Callable[..., Tensor]] = {

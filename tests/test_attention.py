@@ -222,7 +222,7 @@ def test_16_bit_results_are_as_accurate_as_the_flash_kernel(dtype):
     errors = [
         [(actual - exact).square().mean() for actual, exact in zip(outcome, wanted, strict=True)]
         for outcome in (
-            results(lambda *tensors: attend(*tensors, None, 0, False, None, False, None, False), tensors, grad_out),
+            results(lambda *tensors: attend(*tensors, None, 0, False, None, False), tensors, grad_out),
             results(F.scaled_dot_product_attention, tensors, grad_out),
         )
     ]
@@ -283,7 +283,8 @@ def test_without_a_kernel_it_takes_a_block_of_queries_at_a_time(device, monkeypa
 @on_all_but_triton
 @pytest.mark.parametrize("dims", [(0, 0, 0, 0), (None, None, None, None), (1, None, 2, None), (None, 0, None, 1)])
 @pytest.mark.parametrize("batch", [(), (2, 3)])
-def test_samples_equal_single_calls(device, backend, kernel_calls, dims, batch):
+def test_samples_equal_single_calls(device, backend, kernel_calls, monkeypatch, dims, batch):
+    monkeypatch.setattr(operators, "_WEIGHTS_PER_BLOCK", 500)
     samples = [[*inputs(batch, 5, 13, device=device), torch.randn(5, 13, device=device)] for _ in range(3)]
     stacked = [
         (parts[0] if dim is None else torch.stack(parts, dim)).requires_grad_()
@@ -305,12 +306,23 @@ def test_samples_equal_single_calls(device, backend, kernel_calls, dims, batch):
     torch.testing.assert_close(*[torch.autograd.grad(each.sin().sum(), stacked) for each in (out, wanted)])
 
 
+def test_the_kernel_continues_from_the_reference():
+    mask = torch.rand(9, 11).index_fill_(0, torch.tensor(2), 0) > 0.5
+
+    def on_reference(*tensors):
+        with dx.use_backend("reference"):
+            return ours(*tensors)
+
+    tensors = [*inputs((2, 3), 9, 11), mask]
+    torch.testing.assert_close(results(on_reference, tensors), results(ours, tensors))
+
+
 def test_a_rate_of_zero_draws_no_key():
     tensors, state = inputs((2, 3), 9, 11), torch.get_rng_state()
     wanted = F.scaled_dot_product_attention(*tensors)
     assert torch.equal(DF.scaled_dot_product_attention(*tensors), wanted)
     assert torch.equal(ours(*tensors, dropout_p=0), wanted)
-    torch.testing.assert_close(attend(*tensors, None, 0.0, False, None, False, None, False), wanted)
+    torch.testing.assert_close(attend(*tensors, None, 0.0, False, None, False), wanted)
     assert torch.equal(torch.get_rng_state(), state)
 
 
@@ -434,9 +446,18 @@ def test_bad_arguments_raise_as_in_pytorch(change):
         ours(**arguments)
 
 
+@pytest.mark.parametrize("backend", ["reference", "cpu-baseline"])
+@pytest.mark.parametrize("position", range(4))
+def test_a_freed_storage_is_an_error(device, position):
+    tensors = [*inputs((2,), 5, 7), torch.randn(5, 7)]
+    tensors[position].untyped_storage().resize_(0)
+    with pytest.raises(RuntimeError, match="freed"):
+        ours(*tensors)
+
+
 def test_the_kernel_leaves_other_devices_to_pytorch():
-    assert kernel_takes(*inputs((2,), 5, 7), None, P, False, False)
-    assert not kernel_takes(*inputs((2,), 5, 7, device="meta"), None, P, False, False)
+    assert kernel_takes(*inputs((2,), 5, 7), None, P, False, None, False)
+    assert not kernel_takes(*inputs((2,), 5, 7, device="meta"), None, P, False, None, False)
 
 
 @on_kernels

@@ -70,7 +70,9 @@ inline AttentionCall read_attention_call(const Tensor& query, py::handle tensors
     const Tensor tensor(object(operand), name);
     if (!tensor && operand > A::grad_out) return;  // a gradient that is not wanted
     read_operand(tensor, query, operand, type, rows, columns, call);
-    if (written && call.first_head[operand].column_stride != tensor.element_size()) tensor.fail("needs contiguous rows");
+    if (written && call.first_head[operand].column_stride != tensor.element_size()) {
+      tensor.fail("needs contiguous rows");
+    }
   };
   read(A::out, "the output", dtype, call.queries, call.value_width, !is_backward);
   read(A::stats, "the rows' statistics", wide, call.queries, 2, !is_backward);

@@ -15,11 +15,13 @@ DX_INLINE Scalar highest_lane(V v) {
     return greater(v[0], v[1]);
   } else {
     typedef Scalar Narrow __attribute__((vector_size(sizeof v / 2)));
-    return highest_lane<Scalar>(greater(load_as<Narrow>(&v), load_as<Narrow>(reinterpret_cast<char*>(&v) + sizeof v / 2)));
+    const Narrow low = load_as<Narrow>(&v), high = load_as<Narrow>(reinterpret_cast<char*>(&v) + sizeof v / 2);
+    return highest_lane<Scalar>(greater(low, high));
   }
 }
 
-// How the work is cut. Only `run_rows` depends on the number of threads, and the results do not depend on it.
+// How the work is cut: a run is the queries of one head that one thread takes through all the keys.
+// Only `run_rows` depends on the number of threads, and the results do not depend on it.
 struct ForwardPlan {
   const AttentionCall& call;
   int64_t block_keys, run_rows;
@@ -29,7 +31,8 @@ struct ForwardPlan {
     block_keys = block_size(call.keys, keys_within(512 << 10, key_bytes), kBlockKeysStep);
     // Each run reads all keys again, so runs are long unless that would leave threads idle.
     const int64_t least_runs = threads == 1 ? 1 : ceil_div(4 * threads, call.heads);
-    run_rows = block_size(call.queries, lesser(6 * kTileRows, ceil_div(call.queries, least_runs)), kTileRows);
+    const int64_t most_tiles = lesser(ceil_div(call.queries, least_runs * kTileRows), int64_t(8));
+    run_rows = block_size(call.queries, most_tiles * kTileRows, kTileRows);
   }
 };
 
@@ -142,9 +145,12 @@ template <class Scalar>
 void attention_as(const AttentionCall& call, int threads) {
   const ForwardPlan plan(call, threads, sizeof(Scalar));
   const int64_t runs_per_head = ceil_div(call.queries, plan.run_rows), runs = call.heads * runs_per_head;
-  const int64_t worthwhile = kProductsPerItem / lesser(plan.run_rows, call.queries) / call.keys / (call.width + call.value_width);
+  const int64_t weights_per_run = lesser(plan.run_rows, call.queries) * call.keys;
+  const int64_t worthwhile = kProductsPerItem / weights_per_run / (call.width + call.value_width);
   const int64_t per_item = greater(lesser(worthwhile, runs / (4 * threads)), int64_t(1));
-  share_out<Forward<Scalar>, Scalar>(plan, ceil_div(runs, per_item), threads, [&](auto& worker, int64_t, int64_t item) {
+  const int64_t items = ceil_div(runs, per_item);
+  share_out<Forward<Scalar>, Scalar>(plan, items, threads, [&](auto& worker, int64_t, int64_t item) {
+    if (runs_per_head == 1) item = spread(item, items, threads);
     for (int64_t run = item * per_item; run < lesser(runs, (item + 1) * per_item); ++run) {
       // The last queries go first. They have the most to do in a causal call, so threads finish close together.
       const int64_t first = (runs_per_head - 1 - run % runs_per_head) * plan.run_rows;

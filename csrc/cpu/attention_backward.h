@@ -21,8 +21,9 @@ struct BackwardPlan {
   BackwardPlan(const AttentionCall& call, int64_t scalar_size) : call(call), units(call.heads / call.group) {
     const int64_t key_bytes = (3 * call.width + 2 * call.value_width) * scalar_size;
     // Each block reads all queries again, so blocks are large unless there would be too few to share among threads.
-    const int64_t for_sixteen_threads = greater(call.keys * units / 16, 2 * kBlockKeysStep);
-    block_keys = block_size(call.keys, lesser(keys_within(1280 << 10, key_bytes), for_sixteen_threads), kBlockKeysStep);
+    const int64_t sixteenth = round_up(ceil_div(call.keys * units, 16), kBlockKeysStep);
+    const int64_t most_keys = lesser(keys_within(1280 << 10, key_bytes), greater(sixteenth, 2 * kBlockKeysStep));
+    block_keys = block_size(call.keys, most_keys, kBlockKeysStep);
     blocks = ceil_div(call.keys, block_keys);
   }
 
@@ -126,7 +127,8 @@ class Backward {
     read_rows(head[A::grad_out], first, rows, width, grad_outs_);
     for (int64_t row = 0; row < rows; ++row) {
       highest_[row] = load_as<Scalar>(head[A::stats].at(first + row, 0));
-      const Scalar reciprocal = load_as<Scalar>(head[A::stats].at(first + row, 1)), factor = reciprocal * Scalar(call_.gain);
+      const Scalar reciprocal = load_as<Scalar>(head[A::stats].at(first + row, 1));
+      const Scalar factor = reciprocal * Scalar(call_.gain);
       Vector products{};
       for (int64_t i = 0; i < width; i += kWidth) {
         const Vector grad_out = load(grad_outs_[row] + i);
@@ -186,7 +188,10 @@ void attention_backward_as(const AttentionCall& call, int threads) {
 
   share_out<Backward<Scalar>, Scalar>(plan, items, threads, [&](auto& worker, int64_t thread, int64_t item) {
     if (item < whole) {
-      for (int64_t block = 0; block < plan.blocks; ++block) worker.run_block(item, block, {low_halves.panel[thread], pitch});
+      // With a learned mask, units wait for earlier ones, and so have to be taken in order.
+      const int64_t unit = call.first_head[call.grad_mask].data ? item : spread(item, whole, threads);
+      const Panel<uint16_t> own = {low_halves.panel[thread], pitch};
+      for (int64_t block = 0; block < plan.blocks; ++block) worker.run_block(unit, block, own);
     } else {
       const int64_t left_over = (item - whole) % shared;
       worker.run_block(whole + left_over, (item - whole) / shared, {low_halves.panel[own_slots + left_over], pitch});

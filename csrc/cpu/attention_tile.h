@@ -52,6 +52,13 @@ void share_out(const Plan& plan, int64_t items, int threads, const Run& run) {
   });
 }
 
+// Reorders [0, count) so that numbers that threads take at about the same time lie far apart. Neighbouring heads are
+// often interleaved in memory, where threads would take cache lines from each other.
+DX_INLINE int64_t spread(int64_t number, int64_t count, int threads) {
+  const int64_t share = count / threads;
+  return number < share * threads ? number % threads * share + number / threads : number;
+}
+
 // The matrices of one query head.
 struct Head {
   Matrix matrices[AttentionCall::kOperands];
@@ -112,9 +119,10 @@ class Tile {
     }
     if (const Matrix mask = head[AttentionCall::mask]; mask.data) {
       with_mask_element<Scalar>(mask, call_.mask_is_boolean, [&](auto element) __attribute__((always_inline)) {
+        using T = decltype(element);
         for (int64_t row = 0; row < queries; ++row) {
           if (row && !mask.row_stride && !call_.causal) ends[row] = ends[0];
-          else ends[row] = without_hidden_end<decltype(element)>(mask.at(query + row, key), mask.column_stride, ends[row]);
+          else ends[row] = without_hidden_end<T>(mask.at(query + row, key), mask.column_stride, ends[row]);
         }
       });
     }
@@ -134,8 +142,8 @@ class Tile {
   // Sets `products` to the product of a row for each query and a column for each key.
   void multiply_to_tile(Panel<Scalar> of_queries, Panel<Scalar> of_keys, Panel<Scalar> products, int64_t depth) const {
     for (const Step* step = steps_; step < steps_ + step_count_; ++step) {
-      multiply(as_is(of_queries.from(step->row)), part(of_keys, 0, step->column), part(products, step->row, step->column),
-               rows - step->row, step->columns, depth, false);
+      multiply(as_is(of_queries.from(step->row)), part(of_keys, 0, step->column),
+               part(products, step->row, step->column), rows - step->row, step->columns, depth, false);
     }
   }
 
@@ -160,8 +168,9 @@ class Tile {
     multiply_to_tile(queries, key_columns, scores, call_.width);
     if (const Matrix mask = (*head_)[AttentionCall::mask]; mask.data) {
       with_mask_element<Scalar>(mask, call_.mask_is_boolean, [&](auto element) __attribute__((always_inline)) {
+        using T = decltype(element);
         for (int64_t row = 0; row < rows; ++row) {
-          add_mask<decltype(element)>(mask.at(first_query + row, first_key), mask.column_stride, ends[row], scores[row]);
+          add_mask<T>(mask.at(first_query + row, first_key), mask.column_stride, ends[row], scores[row]);
         }
       });
     }
@@ -228,7 +237,8 @@ class Tile {
   const AttentionCall& call_;
   const Head* head_;
   Step steps_[kTileRows];
-  int64_t step_count_, reaches_[kTileRows], drawn_begin_, drawn_end_;
+  int64_t step_count_, reaches_[kTileRows];  // where the staircase ends in each row
+  int64_t drawn_begin_, drawn_end_;          // the part of the dropout mask that is in `kept_`
   alignas(64) float kept_[kMostDrawn + 2 * kAtOnce] = {};
 };
 

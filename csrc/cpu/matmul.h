@@ -35,6 +35,7 @@ template <int Rows, int Vectors, class Scalar>
 DX_INLINE void multiply_patch(Left<Scalar> a, Panel<Scalar> b, Panel<Scalar> c, int64_t depth, bool add) {
   using M = MathFor<Scalar>;
   typename M::Float sums[Rows][Vectors] = {};
+#pragma GCC unroll 2
   for (; depth; --depth, a.data += a.column_stride, b.data += b.pitch) {
     DX_UNROLL
     for (int row = 0; row < Rows; ++row) {

@@ -19,12 +19,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._core.checks import check_supported, sum_dtype
+from .._core.checks import check_storage, check_supported, sum_dtype
 from .._core.keys import Key, key_beside
 from .._core.layout import Dims, in_order
 from .._core.noise_kinds import noise_of
 from .._core.primitive import Primitive, batch_first
-from ..backends import Kernel, kernel_for
+from ..backends import kernel_for
 from .noise import NOISE
 
 # Without a kernel, a block of queries has about this many weights.
@@ -43,8 +43,8 @@ class Options(NamedTuple):
     order: Dims  # of the dimensions in the memory of the output and of the gradients; the last stays innermost
     sampled: bool
 
-    def scale_for(self, query: Tensor) -> Any:
-        return torch.sym_max(query.shape[-1], 1) ** -0.5 if self.scale is None else self.scale
+    def scale_for(self, query: Tensor) -> float:
+        return (query.shape[-1] or 1) ** -0.5 if self.scale is None else self.scale
 
 
 class _WrittenOut:
@@ -62,19 +62,21 @@ class _WrittenOut:
         self.query, self.k, self.v = (x.to(sum_dtype(query.dtype)) for x in (query, k, v))
         self.query = self.query * self.scale
 
-        scores = self._by_head(self._by_group(self.query) @ self.k.mT)
+        self.scores = self._by_head(self._by_group(self.query) @ self.k.mT)
+        if mask is not None and mask.dtype == torch.bool:
+            mask = torch.where(mask, 0.0, -math.inf)
         if options.causal:
-            future = scores.new_ones(scores.shape[-2:], dtype=torch.bool).triu(first + 1)
-            scores = scores.masked_fill(future, -math.inf)
+            future = torch.full(self.scores.shape[-2:], -math.inf, device=query.device).triu(first + 1)
+            mask = future if mask is None else mask + future
+        # A query that sees nothing would get NaN from softmax. It attends to everything, and is then set to zero.
+        self.is_blind: Tensor | None = None
         if mask is not None:
-            scores = scores + (torch.where(mask, 0.0, -math.inf) if mask.dtype == torch.bool else mask)
-        # The highest score is finite and the total is not 0, so that a query that sees nothing gets zeros.
-        highest = scores.detach().amax(-1, keepdim=True) if k.shape[-2] else scores.detach().sum(-1, keepdim=True)
-        self.highest = highest.clamp(min=torch.finfo(scores.dtype).min)
-        terms = (scores - self.highest).exp()
-        total = terms.sum(-1, keepdim=True)
-        self.reciprocal = (total != 0) / total.masked_fill(total == 0, 1)
-        self.weights = terms * self.reciprocal
+            self.is_blind = mask.isneginf().all(-1, keepdim=True)
+            self.scores = self.scores + mask.masked_fill(self.is_blind, 0)
+        self.weights = self.scores.softmax(-1)
+
+    def _zero_if_blind(self, x: Tensor) -> Tensor:
+        return x if self.is_blind is None else x.masked_fill(self.is_blind, 0)
 
     def _by_group(self, x: Tensor) -> Tensor:
         """The heads that share one of k become more rows of one head, so that k and v need not be repeated."""
@@ -91,11 +93,13 @@ class _WrittenOut:
 
     def outputs(self) -> tuple[Tensor, Tensor]:
         out = self._by_head(self._by_group(self._dropout(self.weights)) @ self.v)
-        return out, torch.cat([self.highest, self.reciprocal.detach()], -1)
+        # The weight of the highest score is 1 / sum(exp(score - highest)).
+        stats = [x.detach().amax(-1) if x.shape[-1] else x.detach().sum(-1) for x in (self.scores, self.weights)]
+        return self._zero_if_blind(out), self._zero_if_blind(torch.stack(stats, -1))
 
     def gradients(self, grad_out: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """Those of the query, of k, of v and of the scores."""
-        grad_out = self._by_group(grad_out.to(self.v.dtype))
+        grad_out = self._by_group(self._zero_if_blind(grad_out.to(self.v.dtype)))
         grad_v = self._by_group(self._dropout(self.weights)).mT @ grad_out
         products = self.weights * self._dropout(self._by_head(grad_out @ self.v.mT))
         grad_scores = products - self.weights * products.sum(-1, keepdim=True)
@@ -127,27 +131,33 @@ def _empty(x: Tensor, shape: Sequence[int], order: Dims) -> Tensor:
     return torch.empty_permuted(shape, order, dtype=x.dtype, device=x.device)
 
 
-def _kernel(name: str, query: Tensor, v: Tensor) -> Kernel | None:
-    check_supported(query)
-    kernel = kernel_for(name, query.device)
-    return kernel if query.numel() and v.numel() else None
+class _AttentionPrimitive(Primitive):
+    def _checked_launch(self, *arguments: Any) -> Any:
+        # The binding checks storages in a tenth of the time that Python takes, so `_ran_kernel` leaves that to it.
+        return self.launch(*arguments)
+
+    def _ran_kernel(self, tensors: tuple, options: Options) -> bool:
+        """Runs the kernel, or else checks that plain PyTorch can read the tensors."""
+        query, (key, p, causal, _, _, sampled) = tensors[0], options
+        kernel = kernel_for(self.name, query.device)
+        if kernel is None or not (query.numel() and tensors[2].numel()):
+            check_supported(query)
+            check_storage(*tensors)
+            return False
+        if not isinstance(key, list):
+            key = key_beside(query, key, query.shape[:sampled])
+        noise = noise_of("bernoulli", p)
+        kernel.run(tensors, key, noise.threshold, noise.gain_z, causal, options.scale_for(query), sampled)
+        return True
 
 
-def _run(kernel: Kernel, tensors: tuple, options: Options) -> None:
-    query, key, noise = tensors[0], options.key, noise_of("bernoulli", options.p)
-    if not isinstance(key, list):
-        key = key_beside(query, key, query.shape[: options.sampled])
-    kernel.run(tensors, key, noise.threshold, noise.gain_z, options.causal, options.scale_for(query), options.sampled)
-
-
-class Attention(Primitive):
+class Attention(_AttentionPrimitive):
     schema = f"attention(Tensor query, Tensor k, Tensor v, Tensor? mask, {_OPTIONS}) -> (Tensor, Tensor)"
     constant_outputs = (1,)
 
     def launch(self, query: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, *rest: Any) -> tuple[Tensor, Tensor]:
         options, (out, stats) = Options(*rest), self.fake(query, k, v, mask, *rest)
-        if kernel := _kernel(self.name, query, v):
-            _run(kernel, (query, k, v, mask, out, stats), options)
+        if self._ran_kernel((query, k, v, mask, out, stats), options):
             return out, stats
         k, v = k.to(stats.dtype), v.to(stats.dtype)
         with torch.no_grad(), _without_autocast(query):
@@ -187,7 +197,7 @@ class Attention(Primitive):
         return self(query, k, v, mask, *options._replace(order=order, sampled=True))
 
 
-class AttentionBackward(Primitive):
+class AttentionBackward(_AttentionPrimitive):
     """The gradients of the query, k, v and the mask. Those that ``needs`` does not ask for are empty."""
 
     schema = (
@@ -202,9 +212,7 @@ class AttentionBackward(Primitive):
         results = self._empty_gradients((query, k, v), options.order, needs)
         wanted = [result if is_needed else None for result, is_needed in zip(results, needs, strict=False)]
         sums = self._sums_for_mask(mask, query, k) if needs[3] else None
-        if kernel := _kernel(self.name, query, v):
-            _run(kernel, (query, k, v, mask, out, stats, grad_out, *wanted, sums), options)
-        else:
+        if not self._ran_kernel((query, k, v, mask, out, stats, grad_out, *wanted, sums), options):
             with torch.no_grad(), _without_autocast(query):
                 self._by_blocks(query, k, v, mask, grad_out, options, wanted, sums)
         if sums is None:
@@ -244,7 +252,8 @@ class AttentionBackward(Primitive):
         for rows in _blocks_of_queries(query, k):
             block = _WrittenOut(query, k, v, mask, options, rows)
             grad_query, grad_k, grad_v, grad_scores = block.gradients(grad_out[..., rows, :])
-            totals[0].add_(grad_k), totals[1].add_(grad_v)
+            totals[0].add_(grad_k)
+            totals[1].add_(grad_v)
             if wanted[0] is not None:
                 wanted[0][..., rows, :] = grad_query
             if sums_for_mask is not None:

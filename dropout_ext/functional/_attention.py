@@ -1,17 +1,18 @@
 """From the arguments of PyTorch's attention to our operator."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from math import prod
 from numbers import Real
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Generator, Tensor
+from torch import Generator, Size, Tensor
 
 from .._core.checks import DTYPES, autocast, why_unsupported
 from .._core.keys import Source, checked_source, draw_key_tensor
-from .._core.layout import order_of
+from .._core.layout import memory_order, order_of
 from .._core.primitive import is_compiled, is_exported, kept_whole, key_tensor
 from .._core.torch_private import is_plain
 from .._ops.attention import ATTENTION
@@ -19,6 +20,8 @@ from ._overridable import overridable
 
 _NUMBERS = float, int, Tensor, torch.SymFloat, Real
 _MOST_DIMENSIONS = 64  # two more than dx::AttentionCall::kMostBatchDimensions
+
+_remembered_order = lru_cache(maxsize=1024)(memory_order)
 
 
 def _broadcast(first: Sequence[int], second: Sequence[int]) -> tuple[int, ...] | None:
@@ -34,30 +37,30 @@ def _broadcast(first: Sequence[int], second: Sequence[int]) -> tuple[int, ...] |
     return tuple(sizes)
 
 
-def _batch_of(x: Tensor, query: Tensor, enable_gqa: bool) -> tuple[int, ...]:
+def _batch_of(shape: Size, query: Size, enable_gqa: bool) -> tuple[int, ...]:
     """The leading dimensions of a key or a value, with grouped heads counted as often as they are used."""
-    return (*x.shape[:-3], query.shape[-3]) if enable_gqa else tuple(x.shape[:-2])
+    return (*shape[:-3], query[-3]) if enable_gqa else tuple(shape[:-2])
 
 
-def _why_shapes_differ(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, enable_gqa: bool) -> str | None:
+def _why_shapes_differ(query: Size, key: Size, value: Size, mask: Size | None, enable_gqa: bool) -> str | None:
     least = 3 if enable_gqa else 2
-    if not all(least <= x.dim() <= _MOST_DIMENSIONS for x in (query, key, value)):
+    if not all(least <= len(shape) <= _MOST_DIMENSIONS for shape in (query, key, value)):
         return f"each needs {least} to {_MOST_DIMENSIONS} dimensions"
-    if query.shape[-1] != key.shape[-1] or key.shape[-2] != value.shape[-2]:
+    if query[-1] != key[-1] or key[-2] != value[-2]:
         return "key needs the width of query and the length of value"
-    if enable_gqa and any(x.shape[-3] == 0 or query.shape[-3] % x.shape[-3] != 0 for x in (key, value)):
+    if enable_gqa and any(shape[-3] == 0 or query[-3] % shape[-3] != 0 for shape in (key, value)):
         return "the number of heads in key and value must divide the number of heads in query"
-    batch = _broadcast(tuple(query.shape[:-2]), _batch_of(key, query, enable_gqa))
+    batch = _broadcast(tuple(query[:-2]), _batch_of(key, query, enable_gqa))
     if batch is None or _broadcast(batch, _batch_of(value, query, enable_gqa)) is None:
         return "their leading dimensions do not broadcast"
-    weights = (*batch, query.shape[-2], key.shape[-2])
-    if mask is not None and _broadcast(weights, tuple(mask.shape)) != weights:
-        return f"attn_mask of shape {tuple(mask.shape)} does not broadcast to their weights"
+    weights = (*batch, query[-2], key[-2])
+    if mask is not None and _broadcast(weights, tuple(mask)) != weights:
+        return f"attn_mask of shape {tuple(mask)} does not broadcast to their weights"
     return None
 
 
 def why_refused(
-    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, p: float, is_causal: bool, enable_gqa: bool
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, p: float, is_causal: bool, _: Any, enable_gqa: bool
 ) -> str | None:
     """What is wrong with a call, or keeps it from our operator. None if `attend` takes it, on any device."""
     for x in (query, key, value) if mask is None else (query, key, value, mask):
@@ -73,20 +76,19 @@ def why_refused(
         return "attn_mask should not be set when is_causal=True"
     if not 0.0 <= p <= 1.0:
         return f"dropout probability has to be between 0 and 1, but got {p}"
-    if (reason := _why_shapes_differ(query, key, value, mask, enable_gqa)) is not None:
-        return f"query, key and value have shapes {[tuple(x.shape) for x in (query, key, value)]}, but {reason}"
+    shapes = query.shape, key.shape, value.shape
+    if (reason := _why_shapes_differ(*shapes, mask if mask is None else mask.shape, enable_gqa)) is not None:
+        return f"query, key and value have shapes {[tuple(shape) for shape in shapes]}, but {reason}"
     return None
 
 
-def kernel_takes(
-    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, p: float, is_causal: bool, enable_gqa: bool
-) -> bool:
-    """Whether a call without a key should go to `attend`. PyTorch gets the others, and raises its own errors."""
+def kernel_takes(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, p: float, *options: Any) -> bool:
+    """Whether a call with ATen's eight arguments should go to `attend`. PyTorch gets the rest, and the bad ones."""
     return (
         query.is_cpu
         and p != 0
         and not is_exported()
-        and why_refused(query, key, value, mask, p, is_causal, enable_gqa) is None
+        and why_refused(query, key, value, mask, p, *options) is None
         and query.numel() != 0
         and value.numel() != 0
     )
@@ -94,8 +96,11 @@ def kernel_takes(
 
 def _order_of_output(query: Tensor, value: Tensor) -> tuple[int, ...]:
     """The query's where PyTorch has a fused kernel, as those do. Joining the heads afterwards then needs no copy."""
-    if query.dim() == 4 and query.shape[-1] == value.shape[-1] and (order := order_of(query))[-1] == 3:
-        return order
+    shape = query.shape
+    if len(shape) == 4 and shape[-1] == value.shape[-1]:
+        order = _remembered_order(shape, query.stride()) if is_plain(query) else order_of(query)
+        if order[-1] == 3:
+            return order
     return tuple(range(query.dim()))
 
 
@@ -119,16 +124,18 @@ def attend(
     is_causal: bool,
     scale: float | None,
     enable_gqa: bool,
-    source: Tensor | Generator | None,
-    compiled: bool,
+    *,
+    source: Tensor | Generator | None = None,
+    compiled: bool = False,
 ) -> Tensor:
     """Our operator, for a call that has been through autocast and that `why_refused` has nothing against.
 
-    ``source`` is the dropout key, or the generator to draw one from. With ``p == 0`` none is drawn.
+    ``source`` is the dropout key, or the generator to draw one from, and with ``p == 0`` none is drawn. ``compiled``
+    says whether ``torch.compile`` is recording the call.
     """
     if not query.shape[:-2] == key.shape[:-2] == value.shape[:-2]:
-        batch: Any = _broadcast(query.shape[:-2], _batch_of(key, query, enable_gqa))
-        whole: Any = _broadcast(batch, _batch_of(value, query, enable_gqa))
+        batch: Any = _broadcast(query.shape[:-2], _batch_of(key.shape, query.shape, enable_gqa))
+        whole: Any = _broadcast(batch, _batch_of(value.shape, query.shape, enable_gqa))
         batch = (1,) * (len(whole) - len(batch)) + batch
         if extra := [dim for dim, size in enumerate(whole) if size != batch[dim]]:
             # Several values share the same weights, and so one dropout mask. They become the columns of one value.
@@ -137,7 +144,7 @@ def attend(
             sizes = columns.shape[places[0] :]
             rows = [1 if dim in extra else size for dim, size in enumerate(value.shape[:-1])]
             joined = columns.reshape(*rows, prod(sizes))
-            out = attend(query, key, joined, mask, p, is_causal, scale, enable_gqa, source, compiled)
+            out = attend(query, key, joined, mask, p, is_causal, scale, enable_gqa, source=source, compiled=compiled)
             return out.squeeze(extra).unflatten(-1, sizes).movedim(places, extra).contiguous()
         query, key, value = _with_one_batch(query, key, value, batch)
     dropout_key: Source = source
@@ -208,24 +215,20 @@ def scaled_dot_product_attention(
         >>> out = DF.scaled_dot_product_attention(query, key, value, dropout_p=0.1, is_causal=True)
     """
     source = checked_source(dropout_key, generator)
-    if source is not None or (query.is_cpu and dropout_p != 0):
+    if (source is not None or query.is_cpu) and dropout_p != 0:
         _check_types(key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
-        tensors = (
-            autocast(query),
-            autocast(key),
-            autocast(value),
-            attn_mask if attn_mask is None else autocast(attn_mask),
-        )
-        if source is None:
-            is_ours = kernel_takes(*tensors, dropout_p, is_causal, enable_gqa)
-        else:
-            is_ours = dropout_p != 0
-            if is_ours and (reason := why_refused(*tensors, dropout_p, is_causal, enable_gqa)) is not None:
+        tensors: Sequence[Any] = query, key, value, attn_mask
+        if not query.is_cpu or torch.is_autocast_enabled("cpu"):
+            tensors = [autocast(x) for x in tensors]
+        call: Sequence[Any] = [*tensors, dropout_p, is_causal, scale, enable_gqa]
+        if source is not None:
+            if (reason := why_refused(*call)) is not None:
                 raise RuntimeError(reason)
-        if is_ours:
-            if source is not None and not is_plain(query):
-                source = key_tensor(query, source)
-            return attend(*tensors, dropout_p, is_causal, scale, enable_gqa, source, is_compiled())
+            return attend(
+                *call, source=source if is_plain(query) else key_tensor(query, source), compiled=is_compiled()
+            )
+        if kernel_takes(*call):
+            return attend(*call, source=None, compiled=is_compiled())
     return F.scaled_dot_product_attention(
         query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
     )

@@ -74,7 +74,44 @@ void run_softmax(int64_t outer, int64_t classes, int64_t inner) {
   print("exact", "int32", votes);
 }
 
+// Three heads, with several tiles of queries and blocks of keys. The inputs are overlapping parts of one array.
+template <class T>
+void run_attention(Dtype dtype, const char* type) {
+  using A = AttentionCall;
+  using Scalar = typename MathFor<T>::Scalar;
+  constexpr int64_t kHeads = 3, kLength = 203, kHeadWidth = 53, kCount = kHeads * kLength * kHeadWidth;
+  std::vector<T> x(2 * kCount);
+  const typename MathFor<T>::Float zeros{};
+  for (size_t i = 0; i < x.size(); ++i) store_part(&x[i], zeros + float(i * 37 % 251) / 128 - 1, 1);
+  for (bool causal : {false, true}) {
+    A call{};
+    call.batch_rank = call.group = 1, call.batch_sizes[0] = call.heads = call.heads_per_sample = kHeads;
+    call.queries = call.keys = kLength, call.width = call.value_width = kHeadWidth, call.causal = causal;
+    call.scale = 0.125, call.dropout_keys = kKeys, call.threshold = kThreshold, call.gain = 1;
+    const auto give = [&](A::Operand operand, auto* data, int64_t columns) {
+      const int64_t size = sizeof *data;
+      call.first_head[operand] = {reinterpret_cast<char*>(data), columns * size, size, dtype};
+      call.batch_strides[0][operand] = kLength * columns * size;
+    };
+    std::vector<T> out(kCount), grad_query(kCount), grad_k(kCount), grad_v(kCount);
+    std::vector<Scalar> stats(2 * kHeads * kLength);
+    for (A::Operand input : {A::query, A::k, A::v, A::grad_out}) give(input, &x[7 * input], kHeadWidth);
+    if (!causal) give(A::mask, &x[0], kLength), call.batch_strides[0][A::mask] = 0;
+    give(A::out, &out[0], kHeadWidth), give(A::stats, &stats[0], 2);
+    kernels.attention(call, 2);
+    give(A::out, &x[1], kHeadWidth);  // the real output's last bit depends on the instruction set
+    give(A::grad_query, &grad_query[0], kHeadWidth), give(A::grad_k, &grad_k[0], kHeadWidth);
+    give(A::grad_v, &grad_v[0], kHeadWidth);
+    kernels.attention_backward(call, 2);
+    for (const auto& result : {out, grad_query, grad_k, grad_v}) print("attention", type, result);
+  }
+}
+
 int main() {
+  run_attention<float>(Dtype::float32, "float32");
+  run_attention<double>(Dtype::float64, "float64");
+  run_attention<Half>(Dtype::float16, "float16");
+  run_attention<BFloat16>(Dtype::bfloat16, "bfloat16");
   run_softmax(37, 3, 1);
   run_softmax(9, 101, 1);
   run_softmax(2, 5, 43);

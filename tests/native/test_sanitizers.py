@@ -25,6 +25,7 @@ TESTS = [
     "tests/native/test_far_blocks.py",
 ]
 TESTS += ["tests/dropconnect/test_kernels.py", "tests/dropconnect/test_far_rows.py"]
+TESTS += ["tests/test_attention.py"]
 
 
 def run_tests(modules, backend):
