@@ -90,6 +90,7 @@ def all_cases() -> Iterator[Case]:
         other(256, 3, 49, 32, mask="learned bias"),
         other(1, 16, 700, 128, mask="causal", key_heads=2),
         other(1, 8, 4096, 40, keys=77),
+        other(16, 12, 1, 64, keys=500),
         other(1, 1, 3000, 96),
         other(1, 3, 1500, 64, mask="causal"),
         other(1, 6, 600, 64, "float16"),
@@ -102,6 +103,8 @@ def all_cases() -> Iterator[Case]:
         dtypes, [(12, 512, 32), (12, 512, 128), (12, 1024, 64), (2, 4096, 64), (2, 8192, 64), (2, 16384, 64)]
     ):
         yield Case("memory", 1, heads, tokens, width, dtype, "causal")
+    yield Case("memory", 1, 8, 4096, 64, "bfloat16", "causal", key_heads=1)
+    yield Case("memory", 8, 4, 1024, 64, mask="learned bias")
 
 
 def written_out(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, is_causal: bool, **_: bool) -> Tensor:

@@ -23,12 +23,13 @@ DX_INLINE Left<Scalar> transposed(Panel<Scalar> panel) {
   return {panel.data, 1, panel.pitch};
 }
 
-// A patch of the result is summed in registers: 12 of 16, or 24 of 32. The others hold the factors.
-constexpr int kPatchRows = 6;
-#if defined(DX_AVX512) || defined(DX_NEON)
-constexpr int kPatchVectors = 4;
+// A patch of the result is summed in registers, as many as leave room for the factors.
+#if defined(DX_AVX512)
+constexpr int kPatchRows = 6, kPatchVectors = 4;
+#elif defined(DX_NEON)
+constexpr int kPatchRows = 4, kPatchVectors = 4;  // GCC holds a register for each row's factor, and spills with six
 #else
-constexpr int kPatchVectors = 2;
+constexpr int kPatchRows = 6, kPatchVectors = 2;
 #endif
 
 template <int Rows, int Vectors, class Scalar>
@@ -57,15 +58,15 @@ DX_INLINE void multiply_patch(Left<Scalar> a, Panel<Scalar> b, Panel<Scalar> c, 
 template <int Vectors, class Scalar>
 __attribute__((noinline)) void multiply_strip(Left<Scalar> a, Panel<Scalar> b, Panel<Scalar> c, int64_t rows,
                                               int64_t depth, bool add) {
-  const auto patches = [&](auto size, int64_t least) __attribute__((always_inline)) {
-    for (; rows >= least; rows -= size, a.data += size * a.row_stride, c = c.from(size)) {
+  const auto patches = [&](auto size) __attribute__((always_inline)) {
+    for (; rows >= size; rows -= size, a.data += size * a.row_stride, c = c.from(size)) {
       multiply_patch<size, Vectors>(a, b, c, depth, add);
     }
   };
-  patches(std::integral_constant<int, kPatchRows>{}, kPatchRows);
-  patches(std::integral_constant<int, 4>{}, 4);
-  patches(std::integral_constant<int, 2>{}, 2);
-  patches(std::integral_constant<int, 1>{}, 1);
+  patches(std::integral_constant<int, kPatchRows>{});
+  if constexpr (kPatchRows > 4) patches(std::integral_constant<int, 4>{});
+  patches(std::integral_constant<int, 2>{});
+  patches(std::integral_constant<int, 1>{});
 }
 
 // c = a b, or c += a b, where a is rows x depth. The columns are rounded up to whole vectors.
