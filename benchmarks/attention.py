@@ -103,6 +103,8 @@ def all_cases() -> Iterator[Case]:
         dtypes, [(12, 512, 32), (12, 512, 128), (12, 1024, 64), (2, 4096, 64), (2, 8192, 64), (2, 16384, 64)]
     ):
         yield Case("memory", 1, heads, tokens, width, dtype, "causal")
+    for batch, dtype, width in product((1, 8), dtypes, (32, 128)):
+        yield Case("memory", batch, 12, 128, width, dtype)
     yield Case("memory", 1, 8, 4096, 64, "bfloat16", "causal", key_heads=1)
     yield Case("memory", 8, 4, 1024, 64, mask="learned bias")
 

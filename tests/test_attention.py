@@ -24,7 +24,8 @@ KEY = dx.make_key(3, 2**64 - 2)
 P = 0.3
 ours = partial(DF.scaled_dot_product_attention, dropout_p=P, dropout_key=KEY)
 on_kernels = pytest.mark.parametrize("backend", [name for name in BACKENDS if name.startswith("cpu-")])
-on_all_but_triton = pytest.mark.parametrize("backend", [name for name in BACKENDS if name != "triton"])
+# A GPU runs the code of the reference, which two tests below cover there.
+on_the_cpu = pytest.mark.parametrize("backend", [name for name in BACKENDS if name not in ("cuda", "triton")])
 
 
 def formula(query, key, value, attn_mask=None, dropout_p=P, is_causal=False, scale=None, enable_gqa=False):
@@ -83,12 +84,20 @@ def threads(count):
         torch.set_num_threads(before)
 
 
-@on_all_but_triton
+@on_the_cpu
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("is_causal", [False, True])
 def test_several_blocks_each_way(device, dtype, is_causal):
     for sizes in [(101, 603, 19, 35), (603, 101, 3, 16), (531, 530, 8)]:
         check(*inputs((1,), *sizes, dtype=dtype, device=device), is_causal=is_causal)
+
+
+@on_the_cpu
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("is_causal", [False, True])
+def test_one_query_or_one_key(device, dtype, is_causal):
+    for sizes in [(1, 1), (1, 70), (70, 1)]:
+        check(*inputs((2,), *sizes, dtype=dtype, device=device), is_causal=is_causal)
 
 
 @on_kernels
@@ -102,19 +111,17 @@ def relaid(x, layout):
         return x.mT.contiguous().mT
     if layout == "heads inside" and x.dim() > 2:
         return x.transpose(-2, -3).contiguous().transpose(-2, -3)
-    if layout == "expanded":
-        return x[..., :1, :1].expand_as(x)
     return torch.stack([x, x], -1)[..., 1] if layout == "sliced" else x
 
 
 @st.composite
 def calls(draw):
     torch.manual_seed(0)
-    layouts = st.sampled_from(["dense", "transposed", "heads inside", "sliced", "expanded"])
+    layouts = st.sampled_from(["dense", "transposed", "heads inside", "sliced"])
     dtype, group = draw(st.sampled_from(DTYPES)), draw(st.integers(1, 3))
     key_batch = draw(st.lists(st.integers(1, 3), max_size=3))
     batch = [*key_batch[:-1], *[group * size for size in key_batch[-1:]]]
-    queries, keys, width, value_width = (draw(st.integers(1, most)) for most in (60, 140, 70, 70))
+    queries, keys, width, value_width = (draw(st.integers(*span)) for span in ((4, 110), (4, 140), (1, 70), (1, 70)))
     tensors = [
         relaid(x, draw(layouts)) for x in inputs(batch, queries, keys, width, value_width, key_batch, dtype=dtype)
     ]
@@ -130,11 +137,21 @@ def calls(draw):
     return tensors, options | {"grad_out": grad_out}
 
 
-@on_all_but_triton
+@on_the_cpu
 @settings(max_examples=50)
 @given(call=calls())
 def test_any_shape_layout_and_mask(device, call):
     check(*[x.to(device) for x in call[0]], **call[1])
+
+
+@on_kernels
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("position", range(5))
+def test_an_expanded_tensor_gives_the_bits_of_its_copy(device, dtype, position):
+    tensors = [*inputs((2,), 21, 21, 21, dtype=dtype), *torch.randn(2, 2, 21, 21, dtype=dtype)]
+    tensors[position] = tensors[position][:1, :1, :1].expand(2, 21, 21)
+    outcomes = [results(ours, each[:4], each[4]) for each in (tensors, [x.contiguous() for x in tensors])]
+    assert all(map(torch.equal, *outcomes))
 
 
 @pytest.mark.parametrize(
@@ -164,7 +181,7 @@ def test_a_learned_bias_is_summed_across_threads_and_blocks(device, shape):
         check(*inputs((3, 4), 60, 300, key_batch=(3, 2)), torch.randn(shape), enable_gqa=True)
 
 
-@on_all_but_triton
+@on_the_cpu
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("additive", [False, True])
 def test_masks_that_hide_whole_rows_and_blocks(device, dtype, additive):
@@ -176,7 +193,7 @@ def test_masks_that_hide_whole_rows_and_blocks(device, dtype, additive):
     assert not any(x[3].any() for x in (out, *gradients))
 
 
-@on_all_but_triton
+@on_the_cpu
 @pytest.mark.parametrize("value", [-1e9, torch.finfo(torch.float32).min])
 def test_a_row_under_a_huge_finite_mask_has_equal_weights_in_backward_too(device, value):
     query, key, values = inputs((2,), 3, 40, device=device)
@@ -205,7 +222,7 @@ def test_no_bit_depends_on_the_number_of_threads(device, dtype, heads, biased):
         assert all(map(torch.equal, outcome, outcomes[0]))
 
 
-@on_all_but_triton
+@on_the_cpu
 @pytest.mark.parametrize("wanted", range(4))
 def test_one_gradient_alone(device, wanted):
     tensors = [*inputs((2,), 9, 11, device=device), torch.randn(9, 11, device=device)]
@@ -229,7 +246,7 @@ def test_16_bit_results_are_as_accurate_as_the_flash_kernel(dtype):
     assert all(mine <= theirs for mine, theirs in zip(*errors, strict=True))
 
 
-@on_all_but_triton
+@on_the_cpu
 @pytest.mark.parametrize("p", [0.999, 1.0])
 @pytest.mark.parametrize("position", range(3))
 def test_nan_passes_through_dropped_weights_but_not_to_other_heads(device, p, position):
@@ -280,7 +297,7 @@ def test_without_a_kernel_it_takes_a_block_of_queries_at_a_time(device, monkeypa
     assert largest.elements == 8 * 8 * 31
 
 
-@on_all_but_triton
+@pytest.mark.parametrize("backend", [name for name in BACKENDS if name != "triton"])
 @pytest.mark.parametrize("dims", [(0, 0, 0, 0), (None, None, None, None), (1, None, 2, None), (None, 0, None, 1)])
 @pytest.mark.parametrize("batch", [(), (2, 3)])
 def test_samples_equal_single_calls(device, backend, kernel_calls, monkeypatch, dims, batch):
