@@ -1,5 +1,6 @@
 """Dropout as functions, in the manner of ``torch.nn.functional``."""
 
+from ._attention import scaled_dot_product_attention
 from ._concrete import concrete_dropout
 from ._drop_block import drop_block2d
 from ._dropconnect import dropconnect_linear
@@ -24,5 +25,6 @@ __all__ = [
     "gaussian_dropout",
     "gaussian_noise",
     "mc_dropout",
+    "scaled_dot_product_attention",
     "uniform_dropout",
 ]
