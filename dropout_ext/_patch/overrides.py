@@ -1,4 +1,4 @@
-"""Replaces the kernels of PyTorch's dropout operators, which also reaches the calls inside attention and RNNs.
+"""Replaces the kernels of PyTorch's dropout and attention operators, which also reaches the calls inside RNNs.
 
 They are installed once and stay. Removing a kernel while another thread is in it would crash the process, and a
 recomputation may need ours after the last patch has ended.
@@ -19,6 +19,7 @@ from .._core.keys import last_position
 from .._core.primitive import is_recorded_for_export
 from .._ops.noise_call import add_noise, traced_noise
 from .._ops.quick_noise import SharedDims, dims_from, no_dims, quick_noise
+from ..functional._attention import attend, kernel_takes
 from . import history
 
 # ATen's name for each dropout, with its kind and the dimensions that share a draw. Each has an in-place twin.
@@ -85,6 +86,29 @@ def _dropout_kernel(name: str, kind: str, shared_dims: SharedDims) -> Callable[.
     return kernel
 
 
+def _attention_kernel() -> Callable[..., Tensor]:
+    original = torch.library.get_kernel("aten::scaled_dot_product_attention", "CPU")
+
+    def kernel(
+        keys: torch.DispatchKeySet,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        attn_mask: Tensor | None = None,
+        dropout_p: float = 0.0,
+        is_causal: bool = False,
+        *,
+        scale: float | None = None,
+        enable_gqa: bool = False,
+    ) -> Tensor:
+        call = query, key, value, attn_mask, dropout_p, is_causal
+        if 0 < dropout_p < 1 and kernel_takes(*call, scale, enable_gqa) and (route := _route(query)):
+            return attend(*call, scale, enable_gqa, compiled=route == "compiled")
+        return original.call_boxed(keys, *call, scale=scale, enable_gqa=enable_gqa)
+
+    return kernel
+
+
 def _compiler_kernel(original: Callable[..., Tensor]) -> Callable[..., Tensor]:
     def kernel(input: Tensor, p: float, train: bool) -> Tensor:
         out = _ours(input, p, train, *DROPOUTS["dropout"], False)
@@ -102,13 +126,14 @@ def install() -> None:
             return
         torch_private.check_patch_is_possible()
         library = torch.library.Library("aten", "IMPL")
+        kernels = {
+            name: _dropout_kernel(name, *noise) for base, noise in DROPOUTS.items() for name in (base, f"{base}_")
+        }
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-            for base, noise in DROPOUTS.items():
-                for name in (base, f"{base}_"):
-                    # Not an autograd key, which inference mode would skip.
-                    kernel = _dropout_kernel(name, *noise)
-                    library.impl(name, kernel, "CompositeImplicitAutograd", with_keyset=True, allow_override=True)
+            for name, kernel in (kernels | {"scaled_dot_product_attention": _attention_kernel()}).items():
+                # Not an autograd key, which inference mode would skip.
+                library.impl(name, kernel, "CompositeImplicitAutograd", with_keyset=True, allow_override=True)
         if not _compiler_is_hooked:
             # While it compiles, PyTorch has a kernel of its own for this one operator.
             torch_private.wrap_compiler_kernels(torch.ops.aten.dropout.default, _compiler_kernel)

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from ..._core import torch_private
 from ..._core.primitive import OPERATORS, batch_first
-from .._sites.composites import RECURRENT
 from .._sites.operators import operator_of, results_of
+from .._sites.recurrent import RECURRENT
 from .._sites.streams import draw_with
 
 aten = torch.ops.aten

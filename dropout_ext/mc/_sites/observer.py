@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Callable
 from functools import cache, partial
 from itertools import count
+from math import prod
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -14,13 +15,15 @@ from ..._core.checks import autocast, check_p, why_unsupported
 from ..._core.keys import check_key, position_of
 from ..._core.layout import in_order, order_of
 from ..._core.primitive import OPERATORS, Primitive
+from ..._ops.attention import ATTENTION
 from ..._ops.dropconnect import DROPCONNECT
 from ..._ops.fold_in import FOLD_IN
 from ..._ops.noise import NOISE
 from ..._ops.noise_call import add_noise
 from ..._patch.overrides import DROPOUTS
+from ...functional._attention import attend, why_refused
 from ...functional._overridable import RATES
-from . import composites, handwritten
+from . import handwritten, recurrent
 from .operators import NORMS, ORDINARY, Operator, operator_of, tensors_in
 from .streams import Stream, draw_with
 from .visits import Visit
@@ -30,7 +33,7 @@ if TYPE_CHECKING:
 
 # Autocast reaches these only through the operators inside them, where a dispatch mode has switched it off.
 _CAST_INSIDE = {
-    *(name + suffix for name in composites.RECURRENT for suffix in ("", "_cell")),
+    *(name + suffix for name in recurrent.RECURRENT for suffix in ("", "_cell")),
     *("einsum", "tensordot", "inner", "linalg_matmul", "linalg_multi_dot"),
 }
 _CHANNELS_LAST = (0, 2, 3, 1)
@@ -223,10 +226,12 @@ class Observer:
         if self._site:
             self._site.streams.add(own)
             self._site.device = args[0].device.type
-            self._site.elements += args[0].numel() * (len(args[1]) if primitive is DROPCONNECT else 1)
+            self._site.elements += _mask_size(primitive, *args[:2])
         args, key = (*args[:at], None, *args[at + 1 :]), run.key_for(own)
 
         def compute(*args: Any) -> Any:
+            if primitive is ATTENTION and self._site and not run.is_real(self._site):
+                return primitive(*args[:at], key, 0.0, *args[at + 2 :])
             out = args[0].clone() if is_neutral else primitive(*args[:at], key, *args[at + 1 :])
             return out if order is None or order == args[4] else in_order(out, order)  # as the model expects it
 
@@ -293,8 +298,11 @@ class Observer:
         call = operator.bind(args, kwargs)
         if self._site or not (visit := self._pass.visit("attention", call["dropout_p"], True)).is_on:
             return self._ordinary(operator, (), call | {"dropout_p": 0.0})
-        drop = partial(torch_private.without_mode, self._drop)
-        return self._within(visit, self._watched, composites.attention, call, drop)
+        arguments = list((call | {"dropout_p": visit.rate}).values())
+        if reason := why_refused(*arguments):
+            raise RuntimeError(f"cannot sample {visit.site}: {reason}")
+        key = self._key_of(self._pass.call.stream.folded(visit.number))
+        return self._within(visit, self._watched, attend, *arguments, source=key)
 
     def _recurrent(self, operator: Operator, args: tuple, kwargs: dict[str, Any]) -> Any:
         call = operator.bind(self._autocast(args), kwargs)
@@ -307,14 +315,14 @@ class Observer:
         def run_layer(layer: dict[str, Any]) -> Any:
             weights = layer["params"]
             if weights[0].is_cuda and not (call["train"] or self._pass.recorder.reads_sampled(weights, {})):
-                weights = composites.in_one_buffer(
+                weights = recurrent.in_one_buffer(
                     operator.name, weights, layer["has_biases"], 1 + layer["bidirectional"]
                 )
             return self._ordinary(operator, (), layer | {"params": weights})
 
         parts, outside = count(), torch_private.without_mode
         drop = lambda x: outside(self._drop, x, next(parts))  # noqa: E731
-        return self._within(visit, self._watched, composites.recurrent, call, drop, partial(outside, run_layer))
+        return self._within(visit, self._watched, recurrent.by_layers, call, drop, partial(outside, run_layer))
 
     def function(self, function: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
         """One of our public functions is one site, whatever operators it calls."""
@@ -357,6 +365,12 @@ class Observer:
             result.data.copy_(neutral)
 
 
+def _mask_size(primitive: Primitive, x: Tensor, other: Any) -> int:
+    if primitive is ATTENTION:
+        return prod(x.shape[:-1]) * other.shape[-2]
+    return x.numel() * (other.shape[0] if primitive is DROPCONNECT else 1)
+
+
 @cache
 def _handler_of(op: Any) -> tuple[Operator, Callable[..., Any]]:
     operator = operator_of(op)
@@ -364,7 +378,7 @@ def _handler_of(op: Any) -> tuple[Operator, Callable[..., Any]]:
     by_name = {
         **dict.fromkeys([*DROPOUTS, *(f"{base}_" for base in DROPOUTS)], Observer._dropout),
         **dict.fromkeys(_CAST_INSIDE, Observer._cast_inside),
-        **dict.fromkeys(composites.RECURRENT, Observer._recurrent),
+        **dict.fromkeys(recurrent.RECURRENT, Observer._recurrent),
         **dict.fromkeys(NORMS, Observer._norm),
         "native_dropout": Observer._native_dropout,
         "scaled_dot_product_attention": Observer._attention,

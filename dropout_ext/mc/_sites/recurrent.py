@@ -1,6 +1,5 @@
-"""Attention and RNNs have their dropout inside. Here they are written out, so that it can take a key."""
+"""An RNN has its dropout inside. Here it is run a layer at a time, so that the dropout can take a key."""
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,27 +9,6 @@ from torch import Tensor, nn
 RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 
 Drop = Callable[[Tensor], Tensor]
-
-
-def attention(call: dict[str, Any], drop: Drop) -> Tensor:
-    dtype, mask, scale = call["query"].dtype, call["attn_mask"], call["scale"]
-    query, key, value = call["query"], call["key"], call["value"]
-    if dtype.itemsize < 4:
-        query, key = query.float(), key.float()
-    if call["enable_gqa"]:
-        key, value = (x.repeat_interleave(query.shape[-3] // x.shape[-3], -3) for x in (key, value))
-    scores = (query @ key.mT).mul_(1 / math.sqrt(query.shape[-1]) if scale is None else scale)
-    if call["is_causal"]:
-        future = torch.ones(scores.shape[-2:], dtype=torch.bool, device=scores.device).triu(1)
-        scores = scores.masked_fill_(future, -math.inf)
-    if mask is None:
-        return drop(scores.softmax(-1).to(dtype)) @ value
-    if mask.dtype == torch.bool:
-        mask = torch.where(mask, 0.0, -math.inf)
-    # A query that may attend to nothing gets zeros, as in PyTorch.
-    blind = mask.isneginf().all(-1, keepdim=True)
-    weights = scores.add_(mask.masked_fill(blind, 0.0)).softmax(-1)
-    return (drop(weights.to(dtype)) @ value).masked_fill_(blind, 0.0)
 
 
 def in_one_buffer(mode: str, weights: Sequence[Tensor], has_biases: bool, directions: int) -> list[Tensor]:
@@ -44,7 +22,7 @@ def in_one_buffer(mode: str, weights: Sequence[Tensor], has_biases: bool, direct
     return [parameter.detach() for parameter in layer.parameters()]
 
 
-def recurrent(
+def by_layers(
     call: dict[str, Any], drop: Drop, run: Callable[[dict[str, Any]], Sequence[Tensor]]
 ) -> tuple[Tensor, ...]:
     """An RNN, LSTM or GRU as one call a layer, with dropout between them. ``run`` makes each call."""
