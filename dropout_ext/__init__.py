@@ -8,6 +8,7 @@ from ._patch import patch
 from ._propagate import dropconnect_inference, propagate_moments
 from .backends import use_backend
 from .mc import MCPredictor, enable_dropout_only, mc_dropout_predict
+from .modules._add_norm import DropoutAddNorm
 from .modules._extra import DropPath, FusedDropout, GaussianDropout, GaussianNoise, UniformDropout
 from .modules._linear import DropConnectLinear, FastDropoutLinear
 from .modules._standard import (
@@ -30,6 +31,7 @@ __all__ = [
     "Dropout1d",
     "Dropout2d",
     "Dropout3d",
+    "DropoutAddNorm",
     "FastDropoutLinear",
     "FeatureAlphaDropout",
     "FusedDropout",

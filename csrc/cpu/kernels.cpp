@@ -5,12 +5,13 @@
 #pragma GCC diagnostic ignored "-Wuninitialized"  // GCC 12 reports its own intrinsics
 #endif
 
+#include "add_norm.h"
 #include "dropconnect.h"
 #include "noise.h"
 #include "softmax_moments.h"
 
 namespace dx::DX_ISA {
 
-extern const CpuKernels kernels = {noise, dropconnect, dropconnect_backward, softmax_moments};
+extern const CpuKernels kernels = {noise, add_norm, add_norm_backward, dropconnect, dropconnect_backward, softmax_moments};
 
 }  // namespace dx::DX_ISA

@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "../binding/add_norm.h"
 #include "../binding/dropconnect.h"
 #include "../binding/noise.h"
 #include "../binding/softmax_moments.h"
@@ -98,6 +99,30 @@ void noise(py::handle x, py::handle out_object, py::handle key, py::handle terms
   });
 }
 
+void add_norm(py::handle x, py::handle residual, py::handle parameters, py::handle options, py::handle out_object,
+              py::handle sum_object) {
+  const Tensor out(out_object, "the output");
+  AddNormCall call;
+  void* sum = read_add_norm(out, x, residual, parameters, options, sum_object, call);
+  run(out, out.count(), [&](const CpuKernels& kernels, int threads) {
+    advise_huge_pages(call.noise.out, out.count() * out.element_size());
+    if (sum) advise_huge_pages(sum, out.count() * type_of(call.sum_dtype).bits / 8);
+    kernels.add_norm(call, sum, threads);
+  });
+}
+
+void add_norm_backward(py::handle grad_out, py::handle grad_sum, py::handle sum_object, py::handle x,
+                       py::handle parameters, py::handle options, py::handle results) {
+  const Tensor sum(sum_object, "the sum");
+  AddNormCall call;
+  const AddNormGradients to = read_add_norm_backward(sum, grad_out, grad_sum, x, parameters, options, results, call);
+  run(sum, sum.count(), [&](const CpuKernels& kernels, int threads) {
+    if (to.for_x) advise_huge_pages(to.for_x, sum.count() * type_of(call.x_dtype).bits / 8);
+    if (to.for_residual) advise_huge_pages(to.for_residual, sum.count() * sum.element_size());
+    kernels.add_norm_backward(call, to, threads);
+  });
+}
+
 void dropconnect(const Tensor& x, const Connections& call, Partials out) {
   run(x, call.rows * call.out * call.in,
       [&](const CpuKernels& kernels, int threads) { kernels.dropconnect(call, out, threads); });
@@ -123,6 +148,8 @@ PYBIND11_MODULE(_cpu, m) {
   m.def("noise", dx::noise);
   m.attr("general_noise") = m.attr("noise");
   dx::define_dropconnect(m, dx::dropconnect, dx::dropconnect_backward);
+  m.def("add_norm", dx::add_norm);
+  m.def("add_norm_backward", dx::add_norm_backward);
   m.def("softmax_moments", dx::softmax_moments);
 
   m.def("note_fork", [] { dx::forked = true; });

@@ -19,6 +19,12 @@ def _dropconnect(x: Tensor, key: Tensor, per_example: bool) -> Tensor:
     return DF.dropconnect_linear(rows, x[1, 1] / 4, x[2, 2, :, 0], 0.5, per_example=per_example, key=key)
 
 
+def _add_norm(x: Tensor, key: Tensor) -> Tensor:
+    """The residual spreads each row, so that the norm magnifies no rounding."""
+    residual = torch.linspace(-4, 4, x.shape[-1], dtype=x.dtype).to(x.device).expand(x.shape)
+    return DF.dropout_add_norm(x, residual, x[0, 0, 0].detach(), x[0, 0, 1].detach(), 0.3, key=key)
+
+
 _CHECKS: dict[str, Callable[..., Tensor]] = {
     "dropout": partial(DF.dropout, p=0.3),
     "in place": lambda x, key: DF.dropout(x.clone(), 0.3, inplace=True, key=key),
@@ -28,6 +34,7 @@ _CHECKS: dict[str, Callable[..., Tensor]] = {
     "uniform": partial(DF.uniform_dropout, p=0.3),
     "mc": partial(DF.mc_dropout, p=0.3, samples=3),
     "fused": lambda x, key: DF.fused_dropout(x, bias=x[0, 0, 0].detach(), activation="gelu", key=key),
+    "add and norm": _add_norm,
     "dropconnect": lambda x, key: _dropconnect(x, key, per_example=True),
     "masked matmul": lambda x, key: _dropconnect(x, key, per_example=False),
 }

@@ -80,6 +80,8 @@ class Primitive:
     schema: ClassVar[str]
     # The outputs that have no gradient, by position.
     constant_outputs: ClassVar[tuple[int, ...]] = ()
+    # Whether `vjp` takes None for the gradient of an output that was not used, instead of zeros.
+    takes_missing_grads: ClassVar[bool] = False
 
     def launch(self, *arguments: Any, **_: Any) -> Any:
         """Checks real tensors and runs the kernel on them. The key may be a list, and there is no autograd."""
@@ -258,6 +260,8 @@ def _function_of(primitive: Primitive) -> Callable[..., Any]:
             ctx.save_for_backward(*primitive.saved(ctx.needs_input_grad[2:], out, *tensors, *rest))
         if has_jvp and torch_private.inside_forward_ad():
             ctx.save_for_forward(*tensors)
+        if primitive.takes_missing_grads:
+            ctx.set_materialize_grads(False)
         if constant:
             ctx.mark_non_differentiable(*[out[index] for index in constant])
         return out

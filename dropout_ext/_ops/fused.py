@@ -64,7 +64,7 @@ def _dropout(x: Tensor, key: Key, p: float, order: Dims) -> Tensor:
     return NOISE(x, key, "bernoulli", p, order, (), False, ())
 
 
-def _output_dtype(x: Tensor, residual: Tensor | None) -> torch.dtype:
+def dtype_of_sum(x: Tensor, residual: Tensor | None) -> torch.dtype:
     if residual is None or residual.dtype == x.dtype:
         return x.dtype
     return torch.float64 if torch.float64 in (x.dtype, residual.dtype) else torch.float32
@@ -103,17 +103,17 @@ class Fused(Primitive):
     def launch(
         self, x: Tensor, bias: Tensor | None, residual: Tensor | None, key: Key, p: float, order: Dims, activation: Any
     ) -> Tensor:
-        out = _launch(x, Fusion(bias, residual, activation, False), key, p, order, _output_dtype(x, residual))
+        out = _launch(x, Fusion(bias, residual, activation, False), key, p, order, dtype_of_sum(x, residual))
         return self.reference(x, bias, residual, key, p, order, activation) if out is None else out
 
     def fake(self, x: Tensor, bias: Any, residual: Tensor | None, key: Tensor, p: float, order: Dims, _: Any) -> Tensor:
-        return empty_in_order(x, order, _output_dtype(x, residual))
+        return empty_in_order(x, order, dtype_of_sum(x, residual))
 
     def expansion(
         self, x: Tensor, bias: Tensor | None, residual: Tensor | None, key: Key, p: float, order: Dims, activation: Any
     ) -> Tensor:
         out = _dropout(activate(x.to(sum_dtype(x.dtype)), bias, activation), key, p, order)
-        return (out if residual is None else out + residual).to(_output_dtype(x, residual))
+        return (out if residual is None else out + residual).to(dtype_of_sum(x, residual))
 
     def saved(self, needs: Sequence[bool], out: Tensor, x: Tensor, bias: Tensor | None, *rest: Any) -> tuple:
         return (x, bias) if rest[-1] is not None and (needs[0] or needs[1]) else ()

@@ -44,6 +44,10 @@ def _chain(dropout: Function) -> Function:
     return lambda x, bias, residual: residual + dropout(F.gelu(x + bias), P)
 
 
+def _then_norm(dropout_add: Function) -> Function:
+    return lambda x, residual, weight, bias: F.layer_norm(dropout_add(x, residual), x.shape[-1:], weight, bias)
+
+
 def operations() -> dict[str, Operation]:
     """Made afresh for each case, since eval mode changes the modules."""
     half_width = 3**0.5 * _SPREAD
@@ -83,6 +87,22 @@ def operations() -> dict[str, Operation]:
             _chain(F.dropout),
             peers={"our dropout in a chain": _chain(DF.dropout)},
             more_inputs=(1, None),
+        ),
+        "add_norm": Operation(
+            partial(DF.dropout_add_norm, p=P),
+            None,
+            _then_norm(lambda x, residual: residual + F.dropout(x, P)),
+            peers={
+                "no dropout": _then_norm(torch.add),
+                "fused_dropout and a norm": _then_norm(lambda x, residual: DF.fused_dropout(x, P, residual=residual)),
+            },
+            more_inputs=(None, 1, 1),
+        ),
+        "add_norm_eval": Operation(
+            partial(DF.dropout_add_norm, training=False),
+            None,
+            _then_norm(lambda x, residual: residual + F.dropout(x, P, False)),
+            more_inputs=(None, 1, 1),
         ),
         "mc": Operation(
             partial(DF.mc_dropout, p=P, samples=SAMPLES),

@@ -52,6 +52,8 @@ def full() -> list[Case]:
         *grid(["dropout2d"], [(8, 64, 7, 7), (48, 512, 7, 7), (16, 64, 32, 32), sizes[2]], _COMMON, _MAPS, ["forward"]),
         *grid(["mc"], [(2**14,)], _COMMON, passes=["forward"]),
         *grid(["fused"], [(4096, 1024)], _COMMON, passes=["backward"]),
+        *grid(["add_norm"], [(512, 768), (4096, 1024), (4096, 4096)], _COMMON, passes=["backward"]),
+        *grid(["add_norm_eval"], [(4096, 1024)], _COMMON, passes=["forward"]),
     ]
 
 
@@ -64,6 +66,8 @@ def gpu() -> list[Case]:
         *grid(["dropout"], [(2**20,), (2**24,), (2**24 + 3,), (2**27,)], _COMMON, passes=["forward"]),
         *grid(["dropout"], large, ("float16", "float64"), passes=["forward"]),
         *grid(["dropout", "fused"], large, ["bfloat16"]),
+        *grid(["add_norm"], [(16384, 1024), (4096, 4096)], ["bfloat16"]),
+        *grid(["add_norm_eval"], [(4096, 1024)], ["bfloat16"], passes=["forward"]),
         *grid(others, large, ["bfloat16"], passes=["forward"]),
         *grid(["dropout2d"], [*large, (512, 1024, 7, 7)], ["bfloat16"], _MAPS, ["forward"]),
         *grid(["mc"], [(2**18,)], ["bfloat16"], passes=["forward"]),

@@ -1,5 +1,6 @@
 """Dropout as functions, in the manner of ``torch.nn.functional``."""
 
+from ._add_norm import dropout_add_norm
 from ._dropconnect import dropconnect_linear
 from ._extra import drop_path, gaussian_dropout, gaussian_noise, mc_dropout, uniform_dropout
 from ._fast_dropout import fast_dropout_linear
@@ -14,6 +15,7 @@ __all__ = [
     "dropout1d",
     "dropout2d",
     "dropout3d",
+    "dropout_add_norm",
     "fast_dropout_linear",
     "feature_alpha_dropout",
     "fused_dropout",

@@ -1,5 +1,6 @@
 """The Triton backend. Each file holds kernels and the function that launches them, which `kernel_for` finds here."""
 
+from .add_norm_rows import add_norm, add_norm_backward
 from .dropconnect_rows import dropconnect, dropconnect_backward
 from .elementwise import noise
 from .elementwise import noise as general_noise
@@ -9,6 +10,8 @@ from .masked_weight import masked_matmul, masked_matmul_backward
 from .softmax import softmax_moments
 
 __all__ = [
+    "add_norm",
+    "add_norm_backward",
     "check_device",
     "dropconnect",
     "dropconnect_backward",

@@ -18,8 +18,8 @@ _WARPS = 4
 # Each thread has four 16-byte loads in flight.
 _PACKS = _WARPS * 32 * 4
 # Leaves room for the last tile to count past the end.
-_LARGEST_INT32_SIZE = 2**31 - 2**16
-_NO_WINDOW = (0, 1, 0, 1, 0, 1, 0)
+LARGEST_INT32_SIZE = 2**31 - 2**16
+NO_WINDOW = (0, 1, 0, 1, 0, 1, 0)
 
 
 @triton.jit
@@ -34,7 +34,7 @@ def _spread(current, following, left, START: tl.constexpr, STEP: tl.constexpr, W
 
 
 @triton.jit
-def _values(key, index, CUTS: tl.constexpr, DISTRIBUTION: tl.constexpr, WIDTH: tl.constexpr):
+def window_values(key, index, CUTS: tl.constexpr, DISTRIBUTION: tl.constexpr, WIDTH: tl.constexpr):
     """Values ``index + [0, WIDTH)`` of the call's mask, which may be a window of a larger one (dx::Window)."""
     seed, offset, threshold, window = key
     if CUTS >= 0:
@@ -53,14 +53,14 @@ def _mask(
 ):
     """The noise values of the packs that start at the elements ``first``."""
     if SHAPE == "full":
-        z = _values(key, first, CUTS, DISTRIBUTION, WIDTH)
+        z = window_values(key, first, CUTS, DISTRIBUTION, WIDTH)
     elif SHAPE == "rows":
-        z = _values(key, first // slab * inner + first % inner, CUTS, DISTRIBUTION, WIDTH)
+        z = window_values(key, first // slab * inner + first % inner, CUTS, DISTRIBUTION, WIDTH)
     else:
         run = first // slab
-        z = _values(key, run, CUTS, DISTRIBUTION, 1)
+        z = window_values(key, run, CUTS, DISTRIBUTION, 1)
         if WIDTH > 1:  # a run is at least as long as a pack, so a pack meets two at most
-            z = _spread(z, _values(key, run + 1, CUTS, DISTRIBUTION, 1), slab - first % slab, 0, 1, WIDTH)
+            z = _spread(z, window_values(key, run + 1, CUTS, DISTRIBUTION, 1), slab - first % slab, 0, 1, WIDTH)
     return z
 
 
@@ -106,12 +106,12 @@ def _process(
     tl.store(out_start + first + column, result.to(out_start.dtype.element_ty), live)
 
 
-_WINDOW = ["window_first", "span0", "skip0", "span1", "skip1", "span2", "skip2"]
+WINDOW = ["window_first", "span0", "skip0", "span1", "skip1", "span2", "skip2"]
 _SIZES = ["samples", "size", "x_stride", "slab", "inner", "bias_size"]
 
 
 # Scalars have fixed types and are not specialised, so no key, rate or size compiles the kernel again.
-@triton.jit(do_not_specialize=["key_address", "seed", "offset", "threshold", *_SIZES, *_WINDOW])
+@triton.jit(do_not_specialize=["key_address", "seed", "offset", "threshold", *_SIZES, *WINDOW])
 def noise_kernel(
     x,
     out,
@@ -156,7 +156,7 @@ def noise_kernel(
     seed, offset = load_key(key_address, seed, offset, sample, PER_SAMPLE)
     key = seed, offset, threshold, (window_first, span0, skip0, span1, skip1, span2, skip2)
     wide: tl.constexpr = tl.float64 if x.dtype.element_ty == tl.float64 else tl.float32
-    affine = _scalar(gain, wide), _scalar(gain_z, wide), _scalar(shift, wide), _scalar(shift_z, wide)
+    affine = scalar(gain, wide), scalar(gain_z, wide), scalar(shift, wide), scalar(shift_z, wide)
     # Whole packs are counted and multiplied back, which tells the compiler that each starts aligned.
     pointers = x + sample * (x_stride // WIDTH) * WIDTH, out + sample * (size // WIDTH) * WIDTH
     packs = (size // WIDTH).to(INDEX)
@@ -201,7 +201,7 @@ def noise_kernel(
 
 
 @triton.jit
-def _scalar(value, dtype: tl.constexpr):
+def scalar(value, dtype: tl.constexpr):
     return tl.full((), value, tl.float64).to(dtype)
 
 
@@ -231,7 +231,7 @@ def noise(x: Tensor, out: Tensor, key: Key, terms: Noise, geometry: Geometry, fu
         repeat * inner,
         inner,
         bias_size,
-        *(window or _NO_WINDOW),
+        *(window or NO_WINDOW),
         CUTS=cuts,
         SEVERAL=samples > 1,
         PER_SAMPLE=not isinstance(key, list) and key.dim() == 2,
@@ -239,7 +239,7 @@ def noise(x: Tensor, out: Tensor, key: Key, terms: Noise, geometry: Geometry, fu
         SHAPE=shape,
         BACKWARD=backward,
         ACTIVATION=activation,
-        INDEX=tl.int32 if size <= _LARGEST_INT32_SIZE else tl.int64,
+        INDEX=tl.int32 if size <= LARGEST_INT32_SIZE else tl.int64,
         WIDTH=width,
         PACKS=_PACKS,
         RAGGED=size % width != 0,

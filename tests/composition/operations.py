@@ -13,6 +13,14 @@ def dropconnect(x, p=0.5, **options):
     return DF.dropconnect_linear(x, x[0, 0, :1].expand(x.shape[-1], -1) / 4, x[1, 0, 0], p, **options)
 
 
+def add_norm(x, p=0.5, **options):
+    weight, bias, x_bias, scale = (x[0, 0, 0], x[0, 0, 1], x[0, 1, 0], x[0, 1, 1])
+    out, total = DF.dropout_add_norm(
+        x, x.flip(0), weight, bias, p, eps=0.1, x_bias=x_bias, scale=scale, return_sum=True, **options
+    )
+    return out + total
+
+
 # For positive x these are linear, so on ones the gradient of the sum is the output.
 LINEAR = {
     "dropout": lambda x, p=0.5, **options: DF.dropout(x, p, **options),
@@ -32,6 +40,7 @@ ALL = LINEAR | {
     "feature_alpha": lambda x, p=0.5, **options: DF.feature_alpha_dropout(x, p, True, **options),
     "noise": lambda x, p=0.5, **options: DF.gaussian_noise(x, p, **options),
     "fused_gelu": lambda x, p=0.5, **options: DF.fused_dropout(x, p, bias=x[0, 0, 0], activation="gelu", **options),
+    "add_norm": add_norm,
     "dropconnect": dropconnect,
     "masked_matmul": lambda x, p=0.5, **options: dropconnect(x, p, per_example=False, **options),
 }

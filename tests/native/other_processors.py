@@ -36,7 +36,7 @@ def baseline(tmp_path_factory):
 
 @pytest.mark.parametrize("name", ["neon", "avx512"])
 def test_it_matches_the_baseline(name, baseline, tmp_path):
-    assert len(baseline) == 3 * 4 + 4 * (9 + 8 + 4)
+    assert len(baseline) == 3 * 4 + 4 * (9 + 8 + 5 + 4)
     for (kind, actual), (_, wanted) in zip(results(name, tmp_path), baseline, strict=True):
         assert wanted.any()
         tolerance = 0 if kind == "exact" else max(torch.finfo(wanted.dtype).eps, 1e-5)

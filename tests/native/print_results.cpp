@@ -25,6 +25,24 @@ NoiseCall noise_call(const void* x, void* out, Dtype dtype, Geometry geometry) {
   return call;
 }
 
+// Every tensor is x, and every parameter its first row. The gain is a power of two, so that the sum is exact.
+template <class T>
+void run_add_norm(const std::vector<T>& x, Dtype dtype, const char* type) {
+  std::vector<T> out(kSize), sum(kSize), for_x(kSize), for_residual(kSize);
+  std::vector<typename MathFor<T>::Scalar> for_parameters(4 * kWidth);
+  const Columns row = {x.data(), dtype};
+  NoiseCall noise = noise_call(x.data(), out.data(), dtype, {1, kSize, 1, 1});
+  noise.affine.gain_z = 2;
+  AddNormCall call = {noise, noise.x, dtype, dtype, dtype, row, row, row, row, kWidth, false, 1e-5};
+  kernels.add_norm(call, sum.data(), 2);
+  call.noise.out = sum.data();
+  kernels.add_norm_backward(call, {x.data(), for_x.data(), for_residual.data(), for_parameters.data(), 4}, 2);
+  print("exact", type, sum);
+  for (const auto& result : {out, for_x, for_residual}) print("norm", type, result);
+  for (auto& total : for_parameters) total /= kRows * 16;  // to the size of the other results, for their tolerance
+  print("norm", sizeof(T) == 8 ? "float64" : "float32", for_parameters);
+}
+
 template <class T>
 void run(Dtype dtype, const char* type) {
   using M = MathFor<T>;
@@ -51,6 +69,8 @@ void run(Dtype dtype, const char* type) {
       print("fused", type, out);
     }
   }
+
+  run_add_norm(x, dtype, type);
 
   // Sums of these inputs are exact in float32, whatever their order.
   const char* wide = sizeof(T) == 8 ? "float64" : "float32";

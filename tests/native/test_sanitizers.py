@@ -21,6 +21,7 @@ TESTS = [
     "tests/test_stream.py",
     "tests/test_kernels.py",
     "tests/test_fused.py",
+    "tests/test_add_norm.py",
     "tests/mc/test_statistics.py",
     "tests/native/test_far_blocks.py",
 ]

@@ -58,6 +58,15 @@ def test_dropconnect_draws_each_mask_in_one_thread(compiled):
     assert all(kernel.count(r"IMAD\.WIDE\.U32") < 2 * 4 * 18 for kernel in kernels)
 
 
+def test_add_norm_moves_whole_packs_and_runs_philox_once_for_each(compiled):
+    """A thread has two packs, and Philox takes about 18 multiplications. A kernel each way serves all three widths."""
+    assert len(compiled[1]["add_norm"]) == 2
+    for kernel in compiled[1]["add_norm"] + compiled[1]["add_norm_widest"]:
+        assert kernel.count(r"STG") == kernel.count(r"STG\.E\.128") >= 4
+        assert kernel.count(r"LDG") - kernel.count(r"LDG\.E\.128") == 2  # the key's two words
+        assert kernel.count(r"IMAD\.WIDE\.U32") < 3 * 18
+
+
 @pytest.mark.parametrize("case", ["masked_matmul", "masked_matmul_float32"])
 def test_masked_matmuls_use_tensor_cores(compiled, case):
     assert [kernel.count(r"\bHG?MMA") > 0 for kernel in compiled[1][case]] == [True] * 3

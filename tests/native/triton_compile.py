@@ -66,6 +66,13 @@ def part_of_a_mask():
     torch.ops.dropout_ext.noise(ones(4, 64), dx.make_key(0), "bernoulli", 0.5, (0, 1), (), False, (8, 128, 4, 64))
 
 
+def add_norm(width, residual_dtype=torch.bfloat16, dtype=torch.bfloat16, branch=False, **options):
+    x, residual, weight = ones(2, 4, width, dtype=dtype), ones(2, 4, width, dtype=residual_dtype), ones(width)
+    options |= {"x_bias": weight, "scale": weight, "return_sum": True} if branch else {}
+    results = DF.dropout_add_norm(x, residual, weight, weight, **options)
+    torch.autograd.backward(results, results)
+
+
 CASES = {
     "dropout": many_keys_and_rates,
     "float32": lambda: DF.dropout(ones(64, dtype=torch.float32)),
@@ -89,6 +96,11 @@ CASES = {
     "many_slices": many_slices,
     "window": part_of_a_mask,
     "wide_residual": lambda: DF.fused_dropout(ones(4, 64), residual=ones(4, 64, dtype=torch.float32)),
+    "add_norm": lambda: [add_norm(width, p=p) for width, p in ((768, 0.1), (1000, 0.5), (1024, 0.9))],
+    "add_norm_widest": lambda: add_norm(8192, return_sum=True),
+    "add_norm_rms": lambda: add_norm(4096, torch.float32, branch=True, norm="rms", shared_dims=(1, 2)),
+    "add_norm_in_pieces": lambda: add_norm(20000, torch.float64, torch.float64, shared_dims=(1,)),
+    "add_norm_odd": lambda: add_norm(2047),
     "fold_in": lambda: [dx.fold_in(dx.make_key(0), n) for n in (0, 1, 2**40)],
     "masked_matmul": lambda: dropconnect(256, torch.bfloat16, False),
     "masked_matmul_float32": lambda: dropconnect(264, torch.float32, False),
