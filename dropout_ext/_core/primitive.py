@@ -22,6 +22,8 @@ Whole = TypeVar("Whole", bound=Callable[..., Any])
 # Every operator, by the name that the dispatcher gives it.
 OPERATORS: dict[Any, "Primitive"] = {}
 KEPT_WHOLE: list[Callable[..., Any]] = [draw_key_tensor]
+# Called whenever an operator meets fake tensors, which every compiler makes it do before it generates any code.
+ON_FAKE: list[Callable[[], None]] = []
 
 
 def kept_whole(function: Whole) -> Whole:
@@ -209,6 +211,8 @@ class Primitive:
 
     def _checked_fake(self, *arguments: Any) -> Any:
         """One meta tensor among real ones brings the whole call here."""
+        for hook in ON_FAKE:
+            hook()
         if len(devices := {x.device for x in arguments[: self.tensors] if x is not None}) > 1:
             raise ValueError(
                 f"{self.name} needs its tensors on one device, but they are on {sorted(map(str, devices))}"

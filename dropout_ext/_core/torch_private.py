@@ -5,9 +5,11 @@ needs it, every call goes through the dispatcher instead.
 """
 
 import pkgutil
+import sys
 from collections.abc import Callable
-from functools import reduce
+from functools import partial, reduce
 from operator import or_
+from types import SimpleNamespace
 from typing import Any, NoReturn
 
 import torch
@@ -166,3 +168,36 @@ never_compiled = _find("torch._compile:_disable_dynamo")
 
 raw_stream = getattr(torch._C, "_cuda_getCurrentRawStream", lambda index: torch.cuda.current_stream(index).cuda_stream)
 spin_gpu = _find("torch.cuda:_sleep")
+
+
+# ---- Inductor's lowerings
+
+
+def inductor_is_loaded() -> bool:
+    return "torch._inductor.lowering" in sys.modules
+
+
+def inductor_names() -> SimpleNamespace:
+    """What a lowering is written with. ``ops`` builds the value of one element, and ``graph()`` is being lowered."""
+    lowering, virtualized = "torch._inductor.lowering", "torch._inductor.virtualized"
+    state = find_now(f"{virtualized}:V")
+    return SimpleNamespace(
+        register=partial(find_now(f"{lowering}:register_lowering"), type_promotion_kind=None),
+        opaque=partial(find_now(f"{lowering}:fallback_handler"), add_to_fallback_set=False),
+        pointwise=find_now("torch._inductor.ir:Pointwise.create"),
+        ops=find_now(f"{virtualized}:ops"),
+        quotient=find_now("torch.utils._sympy.functions:FloorDiv"),
+        is_known_at_most=lambda size, limit: state.graph.sizevars.statically_known_leq(size, limit),
+    )
+
+
+def add_to_inductor_cache_keys(name: str, version: str) -> None:
+    """Makes the compiler's disk caches depend on ``version``, if the compiler is loaded. ``name`` must be no function.
+
+    PyTorch provides this setting for functions whose code it cannot see. Each thread has its own copy of the default.
+    """
+    if config := sys.modules.get("torch._inductor.config"):
+        setting = "unsafe_marked_cacheable_functions"
+        if getattr(config, setting).get(name) != version:
+            setattr(config, setting, getattr(config, setting) | {name: version})
+            config._config[setting].default[name] = version

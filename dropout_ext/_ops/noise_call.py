@@ -1,7 +1,6 @@
 """How a public function's call reaches the noise operator: in place or not, compiled or not, or not at all."""
 
 from collections.abc import Callable
-from math import prod
 from typing import Any
 
 import torch
@@ -10,49 +9,14 @@ from torch.autograd import Function
 
 from .._core.checks import DTYPES, check_storage, check_supported, sum_dtype, why_unsupported
 from .._core.keys import checked_source, draw_key, draw_key_tensor, key_beside
-from .._core.layout import Dims, Walk, choose_walk, fits, in_order, layout_of, mask_shape, order_of, walk_for
+from .._core.layout import Dims, Walk, choose_walk, fits, in_order, layout_of, order_of, walk_for
 from .._core.noise_kinds import gradient_kind, noise_of
 from .._core.primitive import is_compiled, is_exported, kept_whole, key_tensor
-from .._core.torch_private import inside_forward_ad, inside_torch_func, is_plain, is_plain_tensor
+from .._core.torch_private import inside_torch_func, is_plain, is_plain_tensor
 from .noise import NOISE, write_noise
 
 # PyTorch's function for the same noise, called as (input, p, training, inplace).
 Stock = Callable[[Tensor, float, bool, bool], Tensor]
-
-# A mask that repeats less often costs more to write and read than fusing saves.
-_LEAST_REPEATS = 8
-
-
-def _has_small_mask(x: Tensor, walk: Walk) -> bool:
-    repeats = prod(x.shape[dim] for dim in walk.shared)
-    # Comparing a symbolic size would add a guard.
-    return not walk.sampled and (isinstance(repeats, torch.SymInt) or repeats >= _LEAST_REPEATS)
-
-
-def _noise_on(value: float, x: Tensor, key: Tensor, kind: str, p: float, walk: Walk) -> Tensor:
-    """The noise on a constant of the mask's shape, in float32 or wider."""
-    return NOISE(x.new_full(mask_shape(x.shape, walk), value, dtype=sum_dtype(x.dtype)), key, kind, p, *walk)
-
-
-class _FusableBroadcast(Function):
-    """For compiled code: the operator draws only the small mask, and the compiler fuses its product with x."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, key: Tensor, kind: str, p: float, walk: Walk) -> Tensor:
-        linear = gradient_kind(kind)
-        ctx.call = linear, p, walk
-        ctx.save_for_backward(key)
-        out = x if linear is None else x * _noise_on(1, x, key, linear, p, walk)
-        return (out if linear == kind else out + _noise_on(0, x, key, kind, p, walk)).to(x.dtype)
-
-    @staticmethod
-    def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
-        linear, p, walk = ctx.call
-        if linear is not None:
-            # Negated, or the compiler would merge this draw with forward's and save the mask.
-            gain = -_noise_on(-1, grad_out, ctx.saved_tensors[0], linear, p, walk)
-            grad_out = (grad_out * gain).to(grad_out.dtype)
-        return grad_out, None, None, None, None
 
 
 @kept_whole
@@ -64,8 +28,6 @@ def traced_noise(
         return x
     walk, restore = choose_walk(x.shape, order_of(x), tuple(shared), sampled, keyed, False)
     key = draw_key_tensor(x.device, None, compiled) if key is None else key
-    if compiled and _has_small_mask(x, walk) and not (inside_torch_func() or inside_forward_ad()):
-        return _FusableBroadcast.apply(x, key, kind, float(p), walk)
     out = NOISE(x, key, kind, float(p), *walk)
     return out if restore is None else in_order(out, restore)
 

@@ -88,7 +88,9 @@ def _inputs(case: Case, device: torch.device) -> list[Tensor]:
 def contenders(case: Case, compiled: bool) -> dict[str, Function]:
     """Ours first. The copy moves as many bytes as plain dropout must."""
     operation = operations()[case.op]
-    ours = operation.function if case.interface == "function" else operation.module or operation.function
+    # A compiled module takes longer to enter than a compiled function, so both contenders are of one kind.
+    bare = case.interface == "function" or (case.interface == "compiled" and not isinstance(operation.stock, nn.Module))
+    ours = operation.function if bare else operation.module or operation.function
     functions = {"ours": operation.stock if case.interface == "patch" else ours, "torch": operation.stock}
     functions |= operation.peers
     if case.passes == "eval":
