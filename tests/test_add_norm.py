@@ -329,3 +329,13 @@ def test_the_module_under_fx_export_and_monte_carlo():
     assert "dropout_ext" not in str(program.graph)
     torch.testing.assert_close(program.module()(x), wanted)
     assert dx.MCPredictor(block, task="regression")(x).std.min() > 0
+
+
+@pytest.mark.parametrize("shared_dims", [(), (1,), (1, 2)])
+@pytest.mark.parametrize("part", [(slice(2, 5), slice(1, 4), slice(0, 24)), (slice(0, 6), slice(3, 4), slice(3, 13))])
+def test_a_window_takes_its_part_of_the_whole_mask(device, part, shared_dims):
+    whole = torch.randn(6, 5, 24, device=device)
+    x, window = whole[part].requires_grad_(), (*whole.shape, *(cut.start for cut in part))
+    _, total = torch.ops.dropout_ext.add_norm(x, *[None] * 5, KEY, 0.5, shared_dims, False, 1e-5, f32, window)
+    assert torch.equal(total, DF.dropout(whole, key=KEY, shared_dims=shared_dims)[part])
+    assert torch.equal(torch.autograd.grad(total, x, x)[0], total)

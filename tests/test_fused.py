@@ -180,3 +180,13 @@ def test_a_residual_of_another_dtype(device, interpreted, dtype, residual_dtype)
     assert_matches(
         torch.autograd.grad(out.sum(), x)[0], torch.autograd.grad(wanted.sum(), wide[0])[0], "fused", interpreted, 4
     )
+
+
+@pytest.mark.parametrize("columns", [slice(8, 24), slice(3, 13)])
+def test_a_window_takes_its_part_of_the_whole_mask(device, columns):
+    (x, bias, residual), part = leaves((6, 5, 24), torch.float32, device), (slice(2, 5), slice(1, 4), columns)
+    options = KEY, 0.3, (0, 1, 2), "relu", (*x.shape, *(cut.start for cut in part))
+    out = torch.ops.dropout_ext.fused(x[part], bias[columns], residual[part], *options)
+    wanted = fused(x, bias, residual, "relu")[part]
+    torch.testing.assert_close(out, wanted)
+    torch.testing.assert_close(*(torch.autograd.grad(y.sum(), (x, bias)) for y in (out, wanted)))

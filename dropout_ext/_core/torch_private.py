@@ -170,7 +170,7 @@ raw_stream = getattr(torch._C, "_cuda_getCurrentRawStream", lambda index: torch.
 spin_gpu = _find("torch.cuda:_sleep")
 
 
-# ---- Inductor's lowerings
+# ---- Inductor's lowerings, and DTensors
 
 
 def inductor_is_loaded() -> bool:
@@ -201,3 +201,8 @@ def add_to_inductor_cache_keys(name: str, version: str) -> None:
         if getattr(config, setting).get(name) != version:
             setattr(config, setting, getattr(config, setting) | {name: version})
             config._config[setting].default[name] = version
+
+
+def dtensor_like(local: Tensor, like: Any) -> Tensor:
+    """``DTensor.from_local`` with the shape, strides, dtype and placements of ``like``, but quicker. No autograd."""
+    return type(like)(local, like._spec, requires_grad=False)

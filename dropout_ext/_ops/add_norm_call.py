@@ -1,11 +1,16 @@
 """How a call of `dropout_add_norm` reaches its operator, and when it is left to PyTorch's functions."""
 
+from typing import Any
+
 from torch import Tensor, is_grad_enabled
 from torch.compiler import is_dynamo_compiling
 
 from .._core.keys import Source, draw_key, key_beside
+from .._core.layout import Dims
+from .._core.primitive import kept_whole, key_tensor
 from .add_norm import ADD_NORM, Options, Parameters, are_plain, forward
-from .noise_call import belongs_to_torch
+from .noise_call import can_fuse
+from .shards import is_dtensor, on_shards, whole_key
 
 
 def is_worth_a_kernel(x: Tensor, rms: bool) -> bool:
@@ -19,14 +24,29 @@ def is_worth_a_kernel(x: Tensor, rms: bool) -> bool:
     return x.numel() >= (2**22 if not x.is_cpu else 2**13 if rms else 2**18 if x.itemsize == 2 else 2**20)
 
 
+@kept_whole
+def _when_not_plain(x: Tensor, *arguments: Any) -> tuple:
+    """It takes the operator's arguments."""
+    if not is_dtensor(x):
+        return ADD_NORM(x, *arguments)
+    (residual, *parameters), key, options = arguments[:5], whole_key(arguments[5]), Options(*arguments[6:])
+
+    def on_shard(window: Dims, *tensors: Any) -> tuple:
+        # On a rank outside the mesh, a shard has one dimension.
+        shared = options.shared if tensors[0].numel() else ()
+        return ADD_NORM(*tensors, key, *options._replace(shared=shared, window=window))
+
+    return tuple(on_shards(on_shard, x, residual, parameters, tuple(range(x.dim())), whole_rows=True))
+
+
 def add_norm(
     x: Tensor, residual: Tensor | None, parameters: Parameters, source: Source, options: Options, keeps_sum: bool
 ) -> tuple | None:
     """The output and the sum of checked tensors, or None if only PyTorch's own functions can take them."""
     if not are_plain(x, residual, *parameters, source):
-        if any(belongs_to_torch(part) for part in (x, residual, *parameters) if part is not None):
+        if not can_fuse(x, residual, *parameters):
             return None
-        return ADD_NORM(x, residual, *parameters, source, *options)
+        return _when_not_plain(x, residual, *parameters, key_tensor(x, source), *options)
     tracked = False
     if is_grad_enabled():
         for part in (x, residual, *parameters):

@@ -19,6 +19,7 @@ from .._core.primitive import Primitive, kept_whole, key_tensor
 from .._core.torch_private import is_plain
 from ..backends import kernel_for
 from .noise import NOISE, laid_out_for
+from .shards import is_dtensor, on_shards, whole_key
 
 ACTIVATIONS = (None, "relu", "gelu", "gelu_tanh", "silu")
 
@@ -60,8 +61,8 @@ def _activate_backward(grad: Tensor, x: Tensor, activation: str) -> Tensor:
     return torch.ops.aten.gelu_backward(grad, x, approximate=_approximation(activation))
 
 
-def _dropout(x: Tensor, key: Key, p: float, order: Dims) -> Tensor:
-    return NOISE(x, key, "bernoulli", p, order, (), False, ())
+def _dropout(x: Tensor, key: Key, p: float, order: Dims, window: Dims) -> Tensor:
+    return NOISE(x, key, "bernoulli", p, order, (), False, window)
 
 
 def dtype_of_sum(x: Tensor, residual: Tensor | None) -> torch.dtype:
@@ -70,9 +71,9 @@ def dtype_of_sum(x: Tensor, residual: Tensor | None) -> torch.dtype:
     return torch.float64 if torch.float64 in (x.dtype, residual.dtype) else torch.float32
 
 
-def _launch(x: Tensor, fusion: Fusion, key: Key, p: float, order: Dims, dtype: torch.dtype) -> Tensor | None:
+def _launch(x: Tensor, fusion: Fusion, key: Key, options: Sequence[Any], dtype: torch.dtype) -> Tensor | None:
     """None if there is no kernel for these tensors."""
-    bias, other, activation, backward = fusion
+    (bias, other, activation, backward), (p, order, _, window) = fusion, options
     check_supported(x)
     check_activation(activation)
     if bias is not None:
@@ -83,10 +84,10 @@ def _launch(x: Tensor, fusion: Fusion, key: Key, p: float, order: Dims, dtype: t
         check_supported(other)
         check_beside("the gradient" if backward else "residual", other, x, x.shape)
     mixed = other is not None and other.dtype != x.dtype
-    kernel = kernel_for("general_noise" if mixed else "noise", x.device)
+    kernel = kernel_for("general_noise" if mixed or window else "noise", x.device)
     if kernel is None or not x.numel() or (mixed and torch.float64 in (x.dtype, other.dtype)):  # type: ignore[union-attr]
         return None
-    layout = layout_of(x.shape, order, (), False, ())
+    layout = layout_of(x.shape, order, (), False, window)
     out = x.new_empty_strided(x.shape, layout.strides, dtype=dtype)
     parts = bias if bias is None else bias.contiguous(), other if other is None else laid_out_for(kernel, other, layout)
     key = key if isinstance(key, list) else key_beside(x, key)
@@ -97,42 +98,33 @@ def _launch(x: Tensor, fusion: Fusion, key: Key, p: float, order: Dims, dtype: t
 
 class Fused(Primitive):
     schema = (
-        "fused(Tensor x, Tensor? bias, Tensor? residual, Tensor key, float p, int[] order, str? activation) -> Tensor"
+        "fused(Tensor x, Tensor? bias, Tensor? residual, Tensor key, float p, int[] order, str? activation, "
+        "SymInt[] window=[]) -> Tensor"
     )
 
-    def launch(
-        self, x: Tensor, bias: Tensor | None, residual: Tensor | None, key: Key, p: float, order: Dims, activation: Any
-    ) -> Tensor:
-        out = _launch(x, Fusion(bias, residual, activation, False), key, p, order, dtype_of_sum(x, residual))
-        return self.reference(x, bias, residual, key, p, order, activation) if out is None else out
+    def launch(self, x: Tensor, bias: Tensor | None, residual: Tensor | None, key: Key, *options: Any) -> Tensor:
+        out = _launch(x, Fusion(bias, residual, options[2], False), key, options, dtype_of_sum(x, residual))
+        return self.reference(x, bias, residual, key, *options) if out is None else out
 
-    def fake(self, x: Tensor, bias: Any, residual: Tensor | None, key: Tensor, p: float, order: Dims, _: Any) -> Tensor:
+    def fake(
+        self, x: Tensor, bias: Any, residual: Tensor | None, key: Tensor, p: float, order: Dims, *_: Any
+    ) -> Tensor:
         return empty_in_order(x, order, dtype_of_sum(x, residual))
 
-    def expansion(
-        self, x: Tensor, bias: Tensor | None, residual: Tensor | None, key: Key, p: float, order: Dims, activation: Any
-    ) -> Tensor:
-        out = _dropout(activate(x.to(sum_dtype(x.dtype)), bias, activation), key, p, order)
+    def expansion(self, x: Tensor, bias: Tensor | None, residual: Tensor | None, key: Key, *options: Any) -> Tensor:
+        p, order, activation, window = options
+        out = _dropout(activate(x.to(sum_dtype(x.dtype)), bias, activation), key, p, order, window)
         return (out if residual is None else out + residual).to(dtype_of_sum(x, residual))
 
     def saved(self, needs: Sequence[bool], out: Tensor, x: Tensor, bias: Tensor | None, *rest: Any) -> tuple:
-        return (x, bias) if rest[-1] is not None and (needs[0] or needs[1]) else ()
+        return (x, bias) if rest[-2] is not None and (needs[0] or needs[1]) else ()
 
-    def vjp(
-        self,
-        needs: Sequence[bool],
-        saved: tuple,
-        grads: tuple[Tensor],
-        key: Key,
-        p: float,
-        order: Dims,
-        activation: Any,
-    ) -> tuple:
-        (grad_out,), grad_x, grad_bias = grads, None, None
+    def vjp(self, needs: Sequence[bool], saved: tuple, grads: tuple[Tensor], key: Key, *options: Any) -> tuple:
+        (grad_out,), (p, order, activation, window), grad_x, grad_bias = grads, options, None, None
         if activation is not None and (needs[0] or needs[1]):
-            grad_x = FUSED_BACKWARD(grad_out, *saved, key, p, order, activation)
+            grad_x = FUSED_BACKWARD(grad_out, *saved, key, *options)
         elif needs[0] or needs[1]:
-            grad_x = _dropout(grad_out, key, p, order)
+            grad_x = _dropout(grad_out, key, p, order, window)
         if grad_x is not None and needs[1]:
             grad_bias = grad_x.sum_to_size(grad_x.shape[-1])
         return grad_x if needs[0] else None, grad_bias, grad_out if needs[2] else None
@@ -142,24 +134,20 @@ class FusedBackward(Primitive):
     """The gradient for x, where there is an activation."""
 
     schema = (
-        "fused_backward(Tensor grad_out, Tensor x, Tensor? bias, Tensor key, float p, int[] order, str activation) "
-        "-> Tensor"
+        "fused_backward(Tensor grad_out, Tensor x, Tensor? bias, Tensor key, float p, int[] order, str activation, "
+        "SymInt[] window=[]) -> Tensor"
     )
 
-    def launch(
-        self, grad_out: Tensor, x: Tensor, bias: Tensor | None, key: Key, p: float, order: Dims, activation: str
-    ) -> Tensor:
-        out = _launch(x, Fusion(bias, grad_out, activation, True), key, p, order, x.dtype)
-        return self.reference(grad_out, x, bias, key, p, order, activation) if out is None else out
+    def launch(self, grad_out: Tensor, x: Tensor, bias: Tensor | None, key: Key, *options: Any) -> Tensor:
+        out = _launch(x, Fusion(bias, grad_out, options[2], True), key, options, x.dtype)
+        return self.reference(grad_out, x, bias, key, *options) if out is None else out
 
-    def fake(self, grad_out: Tensor, x: Tensor, bias: Any, key: Tensor, p: float, order: Dims, _: str) -> Tensor:
+    def fake(self, grad_out: Tensor, x: Tensor, bias: Any, key: Tensor, p: float, order: Dims, *_: Any) -> Tensor:
         return empty_in_order(x, order)
 
-    def expansion(
-        self, grad_out: Tensor, x: Tensor, bias: Tensor | None, key: Key, p: float, order: Dims, activation: str
-    ) -> Tensor:
-        wide = sum_dtype(x.dtype)
-        passed = _dropout(grad_out.to(wide), key, p, order)
+    def expansion(self, grad_out: Tensor, x: Tensor, bias: Tensor | None, key: Key, *options: Any) -> Tensor:
+        (p, order, activation, window), wide = options, sum_dtype(x.dtype)
+        passed = _dropout(grad_out.to(wide), key, p, order, window)
         return _activate_backward(passed, activate(x.to(wide), bias, None), activation).to(x.dtype)
 
 
@@ -167,12 +155,21 @@ FUSED, FUSED_BACKWARD = Fused(), FusedBackward()
 
 
 @kept_whole
-def _traced_fused(
+def _when_not_plain(
     x: Tensor, bias: Tensor | None, residual: Tensor | None, key: Tensor, keyed: bool, p: float, activation: str | None
 ) -> Tensor:
     walk, restore = choose_walk(x.shape, order_of(x), (), False, keyed, bias is not None)
-    out = FUSED(x, bias, residual, key, float(p), walk.order, activation)
-    return out if restore is None else in_order(out, restore)
+
+    def on_part(window: Dims, x: Tensor, residual: Tensor | None, bias: Tensor | None) -> list[Tensor]:
+        if x.dim() != len(walk.order):  # this rank is outside the mesh
+            return [x.to(dtype_of_sum(x, residual))]
+        out = FUSED(x, bias, residual, key, float(p), walk.order, activation, window)
+        return [out if restore is None else in_order(out, restore)]
+
+    if is_dtensor(x):
+        key = whole_key(key)
+        return on_shards(on_part, x, residual, [bias], restore or walk.order, whole_rows=False)[0]
+    return on_part((), x, residual, bias)[0]
 
 
 def fuse(
@@ -184,10 +181,10 @@ def fuse(
     key: Tensor | None,
     generator: Generator | None,
 ) -> Tensor:
-    """The operator on non-empty tensors, of which ``x`` and ``bias`` have one dtype."""
+    """The operator on non-empty tensors, of which ``x`` and ``bias`` have one dtype. All or none are DTensors."""
     source, keyed = checked_source(key, generator), key is not None
     if not is_plain(x):
-        return _traced_fused(x, bias, residual, key_tensor(x, source), keyed, p, activation)
+        return _when_not_plain(x, bias, residual, key_tensor(x, source), keyed, p, activation)
     walk, restore = walk_for(x.shape, x.stride(), (), False, keyed, bias is not None)
-    out = FUSED(x, bias, residual, source, float(p), walk.order, activation)
+    out = FUSED(x, bias, residual, source, float(p), walk.order, activation, ())
     return out if restore is None else in_order(out, restore)

@@ -264,8 +264,8 @@ def _activate(x: Value, activation: str | None, wide: torch.dtype) -> tuple[Valu
 
 
 def _fusion(x: Node, bias: Node, other: Node, backward: bool, key: Node, p: float, *options: Any) -> Node | None:
-    (order, activation, *window), noise = options, noise_of("bernoulli", p)
-    if (mask := _mask(x, key, Walk(order, (), False, *window), noise)) is None:
+    (order, activation, window), noise = options, noise_of("bernoulli", p)
+    if (mask := _mask(x, key, Walk(order, (), False, window), noise)) is None:
         return None
 
     def compute(index: Index, read: Callable[[Node], Value], wide: torch.dtype) -> Value:

@@ -4,8 +4,10 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Generator, Tensor
 from torch.autograd import Function
+from torch.compiler import is_dynamo_compiling
 
 from .._core.checks import DTYPES, check_storage, check_supported, sum_dtype, why_unsupported
 from .._core.keys import checked_source, draw_key, draw_key_tensor, key_beside
@@ -14,6 +16,8 @@ from .._core.noise_kinds import gradient_kind, noise_of
 from .._core.primitive import is_compiled, is_exported, kept_whole, key_tensor
 from .._core.torch_private import inside_torch_func, is_plain, is_plain_tensor
 from .noise import NOISE, write_noise
+from .sharded_noise import sharded_noise
+from .shards import is_dtensor, share_a_mesh
 
 # PyTorch's function for the same noise, called as (input, p, training, inplace).
 Stock = Callable[[Tensor, float, bool, bool], Tensor]
@@ -24,6 +28,8 @@ def traced_noise(
     x: Tensor, key: Tensor | None, keyed: bool, kind: str, p: float, shared: Dims, sampled: bool, compiled: bool
 ) -> Tensor:
     """The route for calls that are not plain. Without a key it draws one."""
+    if is_dtensor(x):
+        return sharded_noise(x, key, keyed, kind, p, shared, sampled, False, compiled)
     if isinstance(count := x.numel(), int) and count == 0:
         return x
     walk, restore = choose_walk(x.shape, order_of(x), tuple(shared), sampled, keyed, False)
@@ -77,6 +83,40 @@ def belongs_to_torch(x: Tensor) -> bool:
     return is_exported() or why_unsupported(x) is not None
 
 
+def can_fuse(x: Tensor, *others: Tensor | None) -> bool:
+    """Whether one of our operators can take these tensors together. PyTorch decides what other mixtures mean."""
+    if is_exported():
+        return False
+    return share_a_mesh(x, *others) or all(y is None or why_unsupported(y) is None for y in (x, *others))
+
+
+@kept_whole
+def _when_not_plain(
+    x: Tensor,
+    source: Any,
+    kind: str,
+    p: float,
+    shared: Dims,
+    inplace: bool,
+    stock: str | None,
+    sampled: bool,
+    compiled: bool,
+) -> Tensor:
+    """Dynamo does not look inside, which spares each call of the compiled code some forty guards."""
+    keyed = isinstance(source, Tensor)
+    sharded = is_dtensor(x)
+    if stock is not None and source is None and (is_exported() if sharded else belongs_to_torch(x)):
+        return getattr(F, stock)(x, p, True, inplace)
+    if sharded:
+        return sharded_noise(x, source, keyed, kind, p, shared, sampled, inplace, compiled)
+    check_supported(x)
+    given = None if source is None else key_tensor(x, source)
+    if inplace and inside_torch_func():  # where `copy_` lacks some derivatives
+        return _multiply_in_place(x, key_tensor(x, given), keyed, kind, p, shared)
+    out = traced_noise(x, given, keyed, kind, p, shared, sampled, compiled)
+    return x.copy_(out) if inplace else out
+
+
 def add_noise(
     x: Tensor,
     kind: str,
@@ -91,15 +131,8 @@ def add_noise(
     """Noise on ``x``, for a checked ``p`` and ``shared``. If ``sampled``, dimension 0 counts samples."""
     keyed = key is not None
     source = checked_source(key, generator) if keyed or generator is not None else None
-    if not (is_plain(x) and x.dtype in DTYPES and (key is None or is_plain_tensor(key))):
-        if stock is not None and source is None and belongs_to_torch(x):
-            return stock(x, p, True, inplace)
-        check_supported(x)
-        given = None if source is None else key_tensor(x, source)
-        if inplace and inside_torch_func():  # where `copy_` lacks some derivatives
-            return _multiply_in_place(x, key_tensor(x, given), keyed, kind, p, shared)
-        out = traced_noise(x, given, keyed, kind, p, shared, sampled, is_compiled())
-        return x.copy_(out) if inplace else out
+    if is_dynamo_compiling() or not (is_plain(x) and x.dtype in DTYPES and (key is None or is_plain_tensor(key))):
+        return _when_not_plain(x, source, kind, p, shared, inplace, stock and stock.__name__, sampled, is_compiled())
     if not x.numel():
         return x
     walk, restore = walk_for(x.shape, x.stride(), shared, sampled, keyed, False)

@@ -7,6 +7,7 @@ from torch import Generator, Tensor
 from .._core.checks import check_count, check_strength, check_supported
 from .._core.layout import checked_dims
 from .._ops.noise_call import add_noise
+from .._ops.shards import is_dtensor
 from ._overridable import overridable
 
 MC_KINDS = ("bernoulli", "alpha", "gaussian", "uniform", "gaussian_noise")
@@ -108,7 +109,8 @@ def mc_dropout(
         raise ValueError(f"kind has to be one of {MC_KINDS}, but got {kind!r}")
     check_strength(kind, p)
     check_count("samples", samples, 1)
-    check_supported(x)
+    if not is_dtensor(x):
+        check_supported(x)
     shared = tuple(dim + 1 for dim in checked_dims(shared_dims, x.dim()))
     copies = x.expand(samples, *x.shape)
     return copies.clone() if p == 0 else add_noise(copies, kind, p, shared, False, key, generator, None, True)

@@ -3,7 +3,7 @@ from torch import Generator, Tensor
 
 from .._core.checks import check_beside, check_p, sum_dtype
 from .._ops.fused import activate, check_activation, fuse
-from .._ops.noise_call import belongs_to_torch
+from .._ops.noise_call import can_fuse
 from ._overridable import overridable
 from ._standard import dropout
 
@@ -37,14 +37,13 @@ def fused_dropout(
     """
     check_p(p)
     check_activation(activation)
-    fusable = training and p != 0 and not belongs_to_torch(x)
     for name, part in (("bias", bias), ("residual", residual)):
         if part is not None and not x.is_nested:
             check_beside(name, part, x, x.shape if name == "residual" else x.shape[-1:] or (1,))
-            fusable = fusable and not belongs_to_torch(part)
     if bias is not None and bias.dtype != x.dtype:
         x, bias = _in_one_dtype(x, bias)
 
+    fusable = training and p != 0 and can_fuse(x, bias, residual)
     if not fusable or x.dim() == 0 or x.numel() == 0 or (bias is None and residual is None and activation is None):
         out = dropout(activate(x, bias, activation), p, training, key=key, generator=generator)
         return out if residual is None else residual + out

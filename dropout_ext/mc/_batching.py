@@ -99,7 +99,7 @@ def _recurrent(step: Step, count: int) -> Any:
 
 
 def _fused(step: Step, count: int) -> Any:
-    x, bias, other, key, p, order, activation = step.args
+    x, bias, other, key, p, order, activation = step.args[:7]
     if bias is not None and bias.sampled:
         return None
     active = activate(x.tensor, bias and bias.tensor, activation)

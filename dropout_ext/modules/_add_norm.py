@@ -71,7 +71,8 @@ class DropoutAddNorm(LeafModule, nn.Dropout):
             if parameter is not None and value is not None:
                 nn.init.constant_(parameter, value)
 
-    def forward(self, input: Tensor, residual: Tensor | None = None, x_bias: Tensor | None = None) -> Any:
+    # The residual has no default, since `SequenceParallel` drops every positional argument but the first.
+    def forward(self, input: Tensor, residual: Tensor | None, x_bias: Tensor | None = None) -> Any:  # type: ignore[override]
         return self._call(input, residual, x_bias)
 
     def _compute(self, input: Tensor, residual: Tensor | None, x_bias: Tensor | None) -> Any:

@@ -66,6 +66,11 @@ def part_of_a_mask():
     torch.ops.dropout_ext.noise(ones(4, 64), dx.make_key(0), "bernoulli", 0.5, (0, 1), (), False, (8, 128, 4, 64))
 
 
+def shard_of_rows():
+    options = dx.make_key(0), 0.5, (), False, 1e-5, torch.bfloat16, (2, 16, 64, 0, 4, 0)
+    torch.ops.dropout_ext.add_norm(ones(2, 4, 64), *[None] * 5, *options)[0].sum().backward()
+
+
 def add_norm(width, residual_dtype=torch.bfloat16, dtype=torch.bfloat16, branch=False, **options):
     x, residual, weight = ones(2, 4, width, dtype=dtype), ones(2, 4, width, dtype=residual_dtype), ones(width)
     options |= {"x_bias": weight, "scale": weight, "return_sum": True} if branch else {}
@@ -101,6 +106,7 @@ CASES = {
     "add_norm_rms": lambda: add_norm(4096, torch.float32, branch=True, norm="rms", shared_dims=(1, 2)),
     "add_norm_in_pieces": lambda: add_norm(20000, torch.float64, torch.float64, shared_dims=(1,)),
     "add_norm_odd": lambda: add_norm(2047),
+    "add_norm_window": shard_of_rows,
     "fold_in": lambda: [dx.fold_in(dx.make_key(0), n) for n in (0, 1, 2**40)],
     "masked_matmul": lambda: dropconnect(256, torch.bfloat16, False),
     "masked_matmul_float32": lambda: dropconnect(264, torch.float32, False),
