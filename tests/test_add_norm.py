@@ -10,7 +10,6 @@ from torch import fx, nn
 
 import dropout_ext as dx
 import dropout_ext.functional as DF
-from dropout_ext._ops import add_norm_call
 
 from .oracle import DTYPES, expected, saved_bytes
 
@@ -164,9 +163,9 @@ def test_the_ends_of_p(device, names):
 @pytest.mark.parametrize("norm", ["layer", "rms"])
 def test_without_dropout_a_kernel_runs_only_on_large_tensors(kernel_calls, norm):
     check(leaves((4, 16)), p=0, norm=norm)
-    assert not kernel_calls
+    assert len(kernel_calls) == (0 if norm == "layer" else 2)  # PyTorch's RMS norm is slower at any size
+    kernel_calls.clear()
     x = torch.randn(1024, 1024)
-    assert add_norm_call.is_worth_a_kernel(x, norm == "rms")
     wanted = (F.layer_norm if norm == "layer" else F.rms_norm)(2 * x, (1024,), eps=1e-5)
     torch.testing.assert_close(DF.dropout_add_norm(x, x, None, training=False, norm=norm), wanted)
     assert len(kernel_calls) == 1

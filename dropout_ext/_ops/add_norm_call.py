@@ -21,7 +21,10 @@ def is_worth_a_kernel(x: Tensor, rms: bool) -> bool:
     """
     if is_dynamo_compiling() or x.is_nested:
         return False
-    return x.numel() >= (2**22 if not x.is_cpu else 2**13 if rms else 2**18 if x.itemsize == 2 else 2**20)
+    count = x.numel()
+    if not x.is_cpu:
+        return count >= 2**22
+    return count >= (1 if rms else 2**18 if x.itemsize == 2 else 2**23 if x.requires_grad else 2**20)
 
 
 @kept_whole

@@ -35,6 +35,10 @@ class DropoutAddNorm(LeafModule, nn.Dropout):
         >>> y = end(torch.nn.Linear(64, 64)(x), x)
     """
 
+    weight: Tensor
+    bias: Tensor | None
+    scale: Tensor | None
+
     def __init__(
         self,
         width: int,
@@ -59,12 +63,8 @@ class DropoutAddNorm(LeafModule, nn.Dropout):
         present = {"weight": True, "bias": norm == "layer" if bias is None else bias, "scale": layer_scale is not None}
         for name, wanted in present.items():
             values = torch.empty(width, device=device, dtype=dtype)
-            self.register_parameter(name, nn.Parameter(values) if wanted else None)
+            setattr(self, name, nn.Parameter(values) if wanted else None)
         self.reset_parameters()
-
-    weight: Tensor
-    bias: Tensor | None
-    scale: Tensor | None
 
     def reset_parameters(self) -> None:
         for parameter, value in ((self.weight, 1.0), (self.bias, 0.0), (self.scale, self.layer_scale)):
