@@ -9,6 +9,7 @@ from ._propagate import dropconnect_inference, propagate_moments
 from .backends import use_backend
 from .bench._report import report
 from .mc import MCPredictor, batch_bald, enable_dropout_only, mc_dropout_predict
+from .modules._add_norm import DropoutAddNorm
 from .modules._concrete import ConcreteDropout
 from .modules._drop_block import DropBlock2d
 from .modules._extra import DropPath, FusedDropout, GaussianDropout, GaussianNoise, UniformDropout
@@ -35,6 +36,7 @@ __all__ = [
     "Dropout1d",
     "Dropout2d",
     "Dropout3d",
+    "DropoutAddNorm",
     "FastDropoutLinear",
     "FeatureAlphaDropout",
     "FusedDropout",

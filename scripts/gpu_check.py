@@ -59,7 +59,7 @@ def parts(results: str, rehearse: bool) -> dict[str, list[Step]]:
         return [python, f"benchmarks/{name}.py", *device, "--out", results, *options, *["--quick"] * rehearse]
 
     building = Step("build", 150, build, {"DROPOUT_EXT_CUDA_ARCHS": architecture})
-    headline = "--op", "dropout", "alpha", "fused", "--suite", "gpu"
+    headline = "--op", "dropout", "alpha", "fused", "add_norm", "--suite", "gpu"
     encoder = "--models", "small-encoder" if rehearse else "large-encoder"
     return {
         "first": [

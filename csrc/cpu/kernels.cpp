@@ -5,6 +5,7 @@
 #pragma GCC diagnostic ignored "-Wuninitialized"  // GCC 12 reports its own intrinsics
 #endif
 
+#include "add_norm.h"
 #include "attention.h"
 #include "attention_backward.h"
 #include "dropconnect.h"
@@ -13,7 +14,7 @@
 
 namespace dx::DX_ISA {
 
-extern const CpuKernels kernels = {noise, dropconnect, dropconnect_backward, softmax_moments,
-                                   attention, attention_backward};
+extern const CpuKernels kernels = {noise,           add_norm,  add_norm_backward, dropconnect, dropconnect_backward,
+                                   softmax_moments, attention, attention_backward};
 
 }  // namespace dx::DX_ISA

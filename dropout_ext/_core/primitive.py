@@ -22,6 +22,8 @@ Whole = TypeVar("Whole", bound=Callable[..., Any])
 # Every operator, by the name that the dispatcher gives it.
 OPERATORS: dict[Any, "Primitive"] = {}
 KEPT_WHOLE: list[Callable[..., Any]] = [draw_key_tensor]
+# Called whenever an operator meets fake tensors, which every compiler makes it do before it generates any code.
+ON_FAKE: list[Callable[[], None]] = []
 
 
 def kept_whole(function: Whole) -> Whole:
@@ -80,6 +82,8 @@ class Primitive:
     schema: ClassVar[str]
     # The outputs that have no gradient, by position.
     constant_outputs: ClassVar[tuple[int, ...]] = ()
+    # Whether `vjp` takes None for the gradient of an output that was not used, instead of zeros.
+    takes_missing_grads: ClassVar[bool] = False
 
     def launch(self, *arguments: Any, **_: Any) -> Any:
         """Checks real tensors and runs the kernel on them. The key may be a list, and there is no autograd."""
@@ -207,6 +211,8 @@ class Primitive:
 
     def _checked_fake(self, *arguments: Any) -> Any:
         """One meta tensor among real ones brings the whole call here."""
+        for hook in ON_FAKE:
+            hook()
         if len(devices := {x.device for x in arguments[: self.tensors] if x is not None}) > 1:
             raise ValueError(
                 f"{self.name} needs its tensors on one device, but they are on {sorted(map(str, devices))}"
@@ -258,6 +264,8 @@ def _function_of(primitive: Primitive) -> Callable[..., Any]:
             ctx.save_for_backward(*primitive.saved(ctx.needs_input_grad[2:], out, *tensors, *rest))
         if has_jvp and torch_private.inside_forward_ad():
             ctx.save_for_forward(*tensors)
+        if primitive.takes_missing_grads:
+            ctx.set_materialize_grads(False)
         if constant:
             ctx.mark_non_differentiable(*[out[index] for index in constant])
         return out

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from functools import cache, partial, reduce
 from operator import or_
+from types import SimpleNamespace
 from typing import Any, NoReturn
 
 import torch
@@ -612,3 +613,41 @@ _torch_layer_in_trace._dynamo_marked_constant = True  # type: ignore[attr-define
 
 raw_stream = getattr(torch._C, "_cuda_getCurrentRawStream", lambda index: torch.cuda.current_stream(index).cuda_stream)
 spin_gpu = _find("torch.cuda:_sleep")
+
+
+# ---- Inductor's lowerings, and DTensors
+
+
+def inductor_is_loaded() -> bool:
+    return "torch._inductor.lowering" in sys.modules
+
+
+def inductor_names() -> SimpleNamespace:
+    """What a lowering is written with. ``ops`` builds the value of one element, and ``graph()`` is being lowered."""
+    lowering, virtualized = "torch._inductor.lowering", "torch._inductor.virtualized"
+    state = find_now(f"{virtualized}:V")
+    return SimpleNamespace(
+        register=partial(find_now(f"{lowering}:register_lowering"), type_promotion_kind=None),
+        opaque=partial(find_now(f"{lowering}:fallback_handler"), add_to_fallback_set=False),
+        pointwise=find_now("torch._inductor.ir:Pointwise.create"),
+        ops=find_now(f"{virtualized}:ops"),
+        quotient=find_now("torch.utils._sympy.functions:FloorDiv"),
+        is_known_at_most=lambda size, limit: state.graph.sizevars.statically_known_leq(size, limit),
+    )
+
+
+def add_to_inductor_cache_keys(name: str, version: str) -> None:
+    """Makes the compiler's disk caches depend on ``version``, if the compiler is loaded. ``name`` must be no function.
+
+    PyTorch provides this setting for functions whose code it cannot see. Each thread has its own copy of the default.
+    """
+    if config := sys.modules.get("torch._inductor.config"):
+        setting = "unsafe_marked_cacheable_functions"
+        if getattr(config, setting).get(name) != version:
+            setattr(config, setting, getattr(config, setting) | {name: version})
+            config._config[setting].default[name] = version
+
+
+def dtensor_like(local: Tensor, like: Any) -> Tensor:
+    """``DTensor.from_local`` with the shape, strides, dtype and placements of ``like``, but quicker. No autograd."""
+    return type(like)(local, like._spec, requires_grad=False)

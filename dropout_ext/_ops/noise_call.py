@@ -1,59 +1,27 @@
 """How a public function's call reaches the noise operator: in place or not, compiled or not, or not at all."""
 
 from collections.abc import Callable
-from math import prod
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Generator, Tensor
 from torch.autograd import Function
+from torch.compiler import is_dynamo_compiling
 
 from .._core.checks import DTYPES, check_storage, check_supported, sum_dtype, why_unsupported
 from .._core.keys import checked_source, draw_key, draw_key_tensor, key_beside
-from .._core.layout import Dims, Walk, choose_walk, fits, in_order, layout_of, mask_shape, order_of, walk_for
+from .._core.layout import Dims, Walk, choose_walk, fits, in_order, layout_of, order_of, walk_for
 from .._core.noise_kinds import gradient_kind, noise_of
 from .._core.primitive import is_compiled, is_exported, kept_whole, key_tensor
-from .._core.torch_private import inside_forward_ad, inside_torch_func, is_plain, is_plain_tensor
+from .._core.torch_private import inside_torch_func, is_plain, is_plain_tensor
 from .attention_rewrite import is_attention_weights, left_for_inductor
 from .noise import NOISE, write_noise
+from .sharded_noise import sharded_noise
+from .shards import is_dtensor, share_a_mesh
 
 # PyTorch's function for the same noise, called as (input, p, training, inplace).
 Stock = Callable[[Tensor, float, bool, bool], Tensor]
-
-# A mask that repeats less often costs more to write and read than fusing saves.
-_LEAST_REPEATS = 8
-
-
-def _has_small_mask(x: Tensor, walk: Walk) -> bool:
-    repeats = prod(x.shape[dim] for dim in walk.shared)
-    # Comparing a symbolic size would add a guard.
-    return not walk.sampled and (isinstance(repeats, torch.SymInt) or repeats >= _LEAST_REPEATS)
-
-
-def _noise_on(value: float, x: Tensor, key: Tensor, kind: str, p: float, walk: Walk) -> Tensor:
-    """The noise on a constant of the mask's shape, in float32 or wider."""
-    return NOISE(x.new_full(mask_shape(x.shape, walk), value, dtype=sum_dtype(x.dtype)), key, kind, p, *walk)
-
-
-class _FusableBroadcast(Function):
-    """For compiled code: the operator draws only the small mask, and the compiler fuses its product with x."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, key: Tensor, kind: str, p: float, walk: Walk) -> Tensor:
-        linear = gradient_kind(kind)
-        ctx.call = linear, p, walk
-        ctx.save_for_backward(key)
-        out = x if linear is None else x * _noise_on(1, x, key, linear, p, walk)
-        return (out if linear == kind else out + _noise_on(0, x, key, kind, p, walk)).to(x.dtype)
-
-    @staticmethod
-    def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
-        linear, p, walk = ctx.call
-        if linear is not None:
-            # Negated, or the compiler would merge this draw with forward's and save the mask.
-            gain = -_noise_on(-1, grad_out, ctx.saved_tensors[0], linear, p, walk)
-            grad_out = (grad_out * gain).to(grad_out.dtype)
-        return grad_out, None, None, None, None
 
 
 @kept_whole
@@ -61,14 +29,14 @@ def traced_noise(
     x: Tensor, key: Tensor | None, keyed: bool, kind: str, p: float, shared: Dims, sampled: bool, compiled: bool
 ) -> Tensor:
     """The route for calls that are not plain. Without a key it draws one."""
+    if is_dtensor(x):
+        return sharded_noise(x, key, keyed, kind, p, shared, sampled, False, compiled)
     if isinstance(count := x.numel(), int) and count == 0:
         return x
     if compiled and key is None and (kind, shared, sampled) == ("bernoulli", (), False) and is_attention_weights(x):
         return left_for_inductor(x, p)
     walk, restore = choose_walk(x.shape, order_of(x), tuple(shared), sampled, keyed, False)
     key = draw_key_tensor(x.device, None, compiled) if key is None else key
-    if compiled and _has_small_mask(x, walk) and not (inside_torch_func() or inside_forward_ad()):
-        return _FusableBroadcast.apply(x, key, kind, float(p), walk)
     out = NOISE(x, key, kind, float(p), *walk)
     return out if restore is None else in_order(out, restore)
 
@@ -118,6 +86,40 @@ def belongs_to_torch(x: Tensor) -> bool:
     return is_exported() or why_unsupported(x) is not None
 
 
+def can_fuse(x: Tensor, *others: Tensor | None) -> bool:
+    """Whether one of our operators can take these tensors together. PyTorch decides what other mixtures mean."""
+    if is_exported():
+        return False
+    return share_a_mesh(x, *others) or all(y is None or why_unsupported(y) is None for y in (x, *others))
+
+
+@kept_whole
+def _when_not_plain(
+    x: Tensor,
+    source: Any,
+    kind: str,
+    p: float,
+    shared: Dims,
+    inplace: bool,
+    stock: str | None,
+    sampled: bool,
+    compiled: bool,
+) -> Tensor:
+    """Dynamo does not look inside, which spares each call of the compiled code some forty guards."""
+    keyed = isinstance(source, Tensor)
+    sharded = is_dtensor(x)
+    if stock is not None and source is None and (is_exported() if sharded else belongs_to_torch(x)):
+        return getattr(F, stock)(x, p, True, inplace)
+    if sharded:
+        return sharded_noise(x, source, keyed, kind, p, shared, sampled, inplace, compiled)
+    check_supported(x)
+    given = None if source is None else key_tensor(x, source)
+    if inplace and inside_torch_func():  # where `copy_` lacks some derivatives
+        return _multiply_in_place(x, key_tensor(x, given), keyed, kind, p, shared)
+    out = traced_noise(x, given, keyed, kind, p, shared, sampled, compiled)
+    return x.copy_(out) if inplace else out
+
+
 def add_noise(
     x: Tensor,
     kind: str,
@@ -132,15 +134,8 @@ def add_noise(
     """Noise on ``x``, for a checked ``p`` and ``shared``. If ``sampled``, dimension 0 counts samples."""
     keyed = key is not None
     source = checked_source(key, generator) if keyed or generator is not None else None
-    if not (is_plain(x) and x.dtype in DTYPES and (key is None or is_plain_tensor(key))):
-        if stock is not None and source is None and belongs_to_torch(x):
-            return stock(x, p, True, inplace)
-        check_supported(x)
-        given = None if source is None else key_tensor(x, source)
-        if inplace and inside_torch_func():  # where `copy_` lacks some derivatives
-            return _multiply_in_place(x, key_tensor(x, given), keyed, kind, p, shared)
-        out = traced_noise(x, given, keyed, kind, p, shared, sampled, is_compiled())
-        return x.copy_(out) if inplace else out
+    if is_dynamo_compiling() or not (is_plain(x) and x.dtype in DTYPES and (key is None or is_plain_tensor(key))):
+        return _when_not_plain(x, source, kind, p, shared, inplace, stock and stock.__name__, sampled, is_compiled())
     if not x.numel():
         return x
     walk, restore = walk_for(x.shape, x.stride(), shared, sampled, keyed, False)

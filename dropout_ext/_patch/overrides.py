@@ -19,6 +19,7 @@ from .._core.keys import last_position
 from .._core.primitive import is_recorded_for_export
 from .._ops.noise_call import add_noise, traced_noise
 from .._ops.quick_noise import SharedDims, dims_from, no_dims, quick_noise
+from .._ops.shards import is_dtensor
 from ..functional._attention import attend, kernel_takes
 from . import history
 
@@ -57,7 +58,9 @@ def _route(x: Tensor) -> str | None:
 
 def _ours(x: Tensor, p: float, train: bool, kind: str, shared_dims: SharedDims, inplace: bool) -> Tensor | None:
     """None leaves the call to PyTorch."""
-    if not (train and 0 < p < 1) or why_unsupported(x) or (shared := shared_dims(x.dim())) is None:
+    if not (train and 0 < p < 1) or (why_unsupported(x) and not is_dtensor(x)):
+        return None
+    if (shared := shared_dims(x.dim())) is None:
         return None
     route = _route(x)
     if route == "compiled":

@@ -1,5 +1,6 @@
 """Dropout as functions, in the manner of ``torch.nn.functional``."""
 
+from ._add_norm import dropout_add_norm
 from ._attention import scaled_dot_product_attention
 from ._concrete import concrete_dropout
 from ._drop_block import drop_block2d
@@ -19,6 +20,7 @@ __all__ = [
     "dropout1d",
     "dropout2d",
     "dropout3d",
+    "dropout_add_norm",
     "fast_dropout_linear",
     "feature_alpha_dropout",
     "fused_dropout",

@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import dropout_ext as dx
 import dropout_ext.functional as DF
@@ -62,10 +63,40 @@ def test_gradients(device, inplace, launches):
         (lambda x: nn.GRU(8, 8, 2, dropout=0.1)(x), 1),
     ],
 )
-def test_it_reaches_internal_calls(call, sites, launches):
+def test_it_reaches_internal_calls(call, sites, kernel_calls):
     with dx.patch():
         call(torch.randn(5, 3, 8))
-    assert len(launches) == sites
+    assert len(kernel_calls) == sites
+
+
+@pytest.mark.parametrize("backend", [None, "aot_eager", "inductor"])
+def test_attention_becomes_ours(backend, kernel_calls):
+    def attention(x, function=F.scaled_dot_product_attention):
+        return function(x, x[:, :2], x[:, 2:], dropout_p=0.3, is_causal=True, enable_gqa=True)
+
+    x = torch.randn(2, 4, 40, 8, requires_grad=True)
+    run = torch.compile(attention, fullgraph=True, backend=backend) if backend else attention
+    with dx.patch():
+        out = seeded(run, x)
+    (grad,) = torch.autograd.grad(out.sum(), x)
+    assert len(kernel_calls) == 2
+    if backend != "inductor":  # which seeds its keys in its own way
+        wanted = seeded(attention, x, DF.scaled_dot_product_attention)
+        torch.testing.assert_close((out, grad), (wanted, *torch.autograd.grad(wanted.sum(), x)))
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("patched", ["forward", "backward"])
+def test_attention_is_replayed_with_its_mask(reentrant, patched):
+    def weights(value):
+        return F.scaled_dot_product_attention(query, query, value, dropout_p=0.5)
+
+    query, value = torch.randn(1, 2, 16, 8), torch.eye(16).repeat(1, 2, 1, 1).requires_grad_()
+    with dx.patch() if patched == "forward" else contextlib.nullcontext():
+        out = checkpoint(weights, value, use_reentrant=reentrant)
+    with dx.patch() if patched == "backward" else contextlib.nullcontext():
+        out.backward(value.detach())
+    torch.testing.assert_close(value.grad, out.mT)
 
 
 def test_it_nests_and_is_fully_undone(launches):
