@@ -86,8 +86,9 @@ class Attention(nn.Module):
 @pytest.mark.parametrize(("way", "rewritable"), [("convert", True), ("patch", True), ("convert", False)])
 def test_inductor_still_fuses_attention_and_we_draw_its_mask(way, rewritable, kernel_calls):
     model = Attention(rewritable)
-    query, key = (torch.randn(2, 4, 16, 16, requires_grad=True) for _ in range(2))
-    value = torch.eye(16).repeat(2, 4, 1, 1).requires_grad_()  # which makes the output the dropped weights
+    # A smaller mask would be inlined, with no kernel to show for it.
+    query, key = (torch.randn(12, 12, 16, 16, requires_grad=True) for _ in range(2))
+    value = torch.eye(16).repeat(12, 12, 1, 1).requires_grad_()  # which makes the output the dropped weights
     counters.clear()
     with dx.patch() if way == "patch" else nullcontext():
         out = torch.compile(dx.convert(model) if way == "convert" else model, fullgraph=True)(query, key, value)
