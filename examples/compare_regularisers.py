@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 import torch.nn.functional as F
-from experiment import from_command_line, train, write_table
+from experiment import error_percent, from_command_line, train, write_table
 from image_data import CLASSES, Split
 from matplotlib.figure import Figure
 from torch import nn
@@ -42,11 +42,6 @@ def network(features: int, block: Block) -> nn.Sequential:
         if parameter.dim() == 2:
             nn.init.kaiming_normal_(parameter, nonlinearity="linear")
     return model
-
-
-@torch.no_grad()
-def error_percent(model: nn.Module, split: Split) -> float:
-    return 100 * float((model(split.x).argmax(1) != split.target).double().mean())
 
 
 def plot(path: Path, results: dict[str, list[dict[str, float]]]) -> None:

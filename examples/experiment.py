@@ -1,4 +1,4 @@
-"""What the comparisons share: their options, the training loop and the table of results."""
+"""What the experiments share: their options, the training loop and the table of results."""
 
 import argparse
 import math
@@ -61,6 +61,11 @@ def train(model: nn.Module, loss: Callable[..., Tensor], split: Split, epochs: i
         progress.update()
     model.eval()
     return statistics.median(seconds)
+
+
+@torch.no_grad()
+def error_percent(model: nn.Module, split: Split) -> float:
+    return 100 * float((model(split.x).argmax(1) != split.target).double().mean())
 
 
 def write_table(path: Path, results: dict[str, list[dict[str, float]]]) -> None:

@@ -35,3 +35,12 @@ def test_every_uncertainty_method_learns_the_digits_and_doubts_noise(run_quickly
     assert len(results) == 6
     assert all(row["accuracy, %"] > 85 and row["noise AUROC, %"] > 60 for row in results.values()), results
     assert all(plt.imread(tmp_path / name).std() > 0 for name in ("reliability.png", "scores.png"))
+
+
+def test_active_learning_learns_from_few_labels(run_quickly, tmp_path):
+    results = run_quickly("active_learning.py", "active_learning_table.md")
+    assert list(results) == ["random", "BALD", "BatchBALD"]
+    accuracy = {method: row["100 labels"] for method, row in results.items()}
+    assert min(accuracy["random"], accuracy["BatchBALD"]) > 60, accuracy
+    assert accuracy["BALD"] > 30, accuracy  # its picks resemble each other, which is what BatchBALD mends
+    assert plt.imread(tmp_path / "active_learning.png").std() > 0
