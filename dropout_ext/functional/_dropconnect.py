@@ -23,8 +23,17 @@ def dropconnect_linear(
 ) -> Tensor:
     """``F.linear`` with each connection dropped with probability ``p``, and the rest divided by ``1 - p``.
 
-    Each row of ``x`` has its own mask over the weight and the bias. With ``per_example=False`` the call equals
-    ``F.linear(x, dropout(weight, p), bias)``. Neither keeps a mask or a masked weight for backward.
+    No mask or masked weight is kept for backward.
+
+    Args:
+        x, weight, bias: As for ``F.linear``.
+        p, training, key, generator: As for `dropout`.
+        per_example: Whether each row of ``x`` has its own mask over the weight and the bias. If not, the call equals
+            ``F.linear(x, dropout(weight, p), bias)``.
+
+    Example:
+        >>> DF.dropconnect_linear(torch.randn(8, 64), torch.randn(32, 64), p=0.2).shape
+        torch.Size([8, 32])
     """
     check_p(p)
     if not training or p == 0:

@@ -42,7 +42,15 @@ def gaussian_dropout(
     generator: Generator | None = None,
     shared_dims: Sequence[int] = (),
 ) -> Tensor:
-    """Multiplies by normal noise with the mean (1) and variance (``p / (1 - p)``) of dropout's mask."""
+    """Multiplies by normal noise with the mean (1) and variance (``p / (1 - p)``) of dropout's mask.
+
+    Args:
+        p: The rate of the dropout that the noise stands for. It has to be below 1.
+        input, training, inplace, key, generator, shared_dims: As for `dropout`.
+
+    Example:
+        >>> y = DF.gaussian_dropout(torch.randn(8, 16), 0.2)
+    """
     return _noise(input, "gaussian", p, training, inplace, key, generator, shared_dims)
 
 
@@ -57,7 +65,15 @@ def uniform_dropout(
     generator: Generator | None = None,
     shared_dims: Sequence[int] = (),
 ) -> Tensor:
-    """Multiplies by uniform noise with mean 1 and variance ``p / (1 - p)``. The default is U(0, 2)."""
+    """Multiplies by uniform noise with mean 1 and variance ``p / (1 - p)``. The default is U(0, 2).
+
+    Args:
+        p: The rate of the dropout that the noise stands for. It has to be below 1.
+        input, training, inplace, key, generator, shared_dims: As for `dropout`.
+
+    Example:
+        >>> y = DF.uniform_dropout(torch.randn(8, 16), 0.2)
+    """
     return _noise(input, "uniform", p, training, inplace, key, generator, shared_dims)
 
 
@@ -72,7 +88,15 @@ def gaussian_noise(
     generator: Generator | None = None,
     shared_dims: Sequence[int] = (),
 ) -> Tensor:
-    """Adds normal noise with mean 0 and standard deviation ``std``."""
+    """Adds normal noise with mean 0.
+
+    Args:
+        std: The standard deviation of the noise.
+        input, training, inplace, key, generator, shared_dims: As for `dropout`.
+
+    Example:
+        >>> y = DF.gaussian_noise(torch.randn(8, 16), 0.05)
+    """
     return _noise(input, "gaussian_noise", std, training, inplace, key, generator, shared_dims)
 
 
@@ -111,10 +135,23 @@ def mc_dropout(
     key: Tensor | None = None,
     generator: Generator | None = None,
 ) -> Tensor:
-    """Independent noisy copies of ``x``, of shape ``(samples, *x.shape)``, from one launch that reads it once.
+    """Independent noisy copies of ``x``, from one launch that reads it once.
 
-    ``kind`` is ``"bernoulli"``, ``"alpha"``, ``"gaussian"``, ``"uniform"`` or ``"gaussian_noise"``, for which
-    ``p`` is the standard deviation. With a key, sample ``s`` equals a single call with the offset plus ``s``.
+    Args:
+        x: Of any shape.
+        p: The drop probability, or for ``"gaussian_noise"`` the standard deviation.
+        samples: How many copies to draw.
+        kind: ``"bernoulli"``, ``"alpha"``, ``"gaussian"``, ``"uniform"`` or ``"gaussian_noise"``.
+        shared_dims: Each mask repeats along these dimensions of ``x``.
+        key: Fixes the masks. Sample ``s`` then equals a single call whose key has ``s`` added to its offset.
+        generator: Takes the place of PyTorch's default generator.
+
+    Returns:
+        A tensor of shape ``(samples, *x.shape)``.
+
+    Example:
+        >>> DF.mc_dropout(torch.randn(8, 16), 0.2, samples=100).shape
+        torch.Size([100, 8, 16])
     """
     if kind not in MC_KINDS:
         raise ValueError(f"kind has to be one of {MC_KINDS}, but got {kind!r}")

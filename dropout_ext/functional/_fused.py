@@ -30,10 +30,21 @@ def fused_dropout(
     key: Tensor | None = None,
     generator: Generator | None = None,
 ) -> Tensor:
-    """``residual + dropout(activation(x + bias))`` in one pass each way; each part is optional.
+    """``residual + dropout(activation(x + bias))`` in one pass each way. Each part is optional.
 
-    ``bias`` has the size of the last dimension of ``x``, and ``residual`` the shape of ``x``. ``activation``
-    is ``"relu"``, ``"gelu"``, ``"gelu_tanh"`` or ``"silu"``. Mixed dtypes are promoted, as in that expression.
+    Mixed dtypes are promoted as in that expression. Under autocast the bias takes the dtype of ``x``, as it would have
+    inside the linear layer.
+
+    Args:
+        x: Usually the output of a linear layer without its bias.
+        p, training, key, generator: As for `dropout`.
+        bias: Has the size of the last dimension of ``x``.
+        activation: ``"relu"``, ``"gelu"``, ``"gelu_tanh"`` or ``"silu"``.
+        residual: Has the shape of ``x``.
+
+    Example:
+        >>> x, linear = torch.randn(8, 64), nn.Linear(64, 64)
+        >>> y = DF.fused_dropout(x @ linear.weight.T, 0.1, bias=linear.bias, activation="gelu", residual=x)
     """
     check_p(p)
     check_activation(activation)

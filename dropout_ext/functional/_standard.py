@@ -36,8 +36,19 @@ def dropout(
 ) -> Tensor:
     """Zeroes each element with probability ``p`` and divides the rest by ``1 - p``.
 
-    The mask repeats along ``shared_dims``. With ``mode="downscale_in_infer"`` training does not scale, and
-    evaluation multiplies by ``1 - p``.
+    Args:
+        input: A float32, float64, float16 or bfloat16 tensor, in any layout.
+        p: The drop probability.
+        training: If False, nothing is dropped.
+        inplace: Whether to overwrite ``input``.
+        key: Fixes the mask; see `make_key`.
+        generator: Takes the place of PyTorch's default generator.
+        shared_dims: The mask repeats along these dimensions.
+        mode: With ``"downscale_in_infer"``, training does not scale, and evaluation multiplies by ``1 - p``.
+
+    Example:
+        >>> DF.dropout(torch.ones(1000), 0.5).unique()
+        tensor([0., 2.])
     """
     check_p(p)
     inverted = mode == "upscale_in_train"
@@ -79,7 +90,16 @@ def dropout1d(
     key: Tensor | None = None,
     generator: Generator | None = None,
 ) -> Tensor:
-    """Drops whole channels of an (N, C, L) or (C, L) tensor."""
+    """Drops whole channels of sequences, and divides the rest by ``1 - p``.
+
+    Args:
+        input: Of shape (N, C, L) or (C, L).
+        p: The probability that a channel of an example is dropped.
+        training, inplace, key, generator: As for `dropout`.
+
+    Example:
+        >>> y = DF.dropout1d(torch.randn(4, 8, 16), 0.2)
+    """
     check_p(p)
     rank = input.dim()
     if rank not in (2, 3):
@@ -99,7 +119,16 @@ def dropout2d(
     key: Tensor | None = None,
     generator: Generator | None = None,
 ) -> Tensor:
-    """Drops whole channels of an (N, C, H, W) tensor. Like PyTorch, it reads three dimensions as (N, C, L)."""
+    """Drops whole channels of images, and divides the rest by ``1 - p``.
+
+    Args:
+        input: Of shape (N, C, H, W). As in PyTorch, three dimensions are read as (N, C, L).
+        p: The probability that a channel of an example is dropped.
+        training, inplace, key, generator: As for `dropout`.
+
+    Example:
+        >>> y = DF.dropout2d(torch.randn(4, 8, 16, 16), 0.2)
+    """
     check_p(p)
     if input.dim() != 4:
         F.dropout2d(input, p, False)  # for PyTorch's warnings
@@ -118,7 +147,16 @@ def dropout3d(
     key: Tensor | None = None,
     generator: Generator | None = None,
 ) -> Tensor:
-    """Drops whole channels of an (N, C, D, H, W) or (C, D, H, W) tensor."""
+    """Drops whole channels of volumes, and divides the rest by ``1 - p``.
+
+    Args:
+        input: Of shape (N, C, D, H, W) or (C, D, H, W).
+        p: The probability that a channel of an example is dropped.
+        training, inplace, key, generator: As for `dropout`.
+
+    Example:
+        >>> y = DF.dropout3d(torch.randn(4, 8, 6, 6, 6), 0.2)
+    """
     check_p(p)
     rank = input.dim()
     if rank not in (4, 5):
@@ -138,7 +176,19 @@ def alpha_dropout(
     key: Tensor | None = None,
     generator: Generator | None = None,
 ) -> Tensor:
-    """Dropout for SELU networks, which keeps a mean of 0 and a variance of 1."""
+    """Dropout for SELU networks, which keeps a mean of 0 and a variance of 1.
+
+    A dropped element takes SELU's lowest value, and then all elements are scaled and shifted.
+
+    Args:
+        input: Of any shape.
+        p: The drop probability.
+        training: False by default, as in PyTorch.
+        inplace, key, generator: As for `dropout`.
+
+    Example:
+        >>> y = DF.alpha_dropout(F.selu(torch.randn(8, 16)), 0.1, training=True)
+    """
     check_p(p)
     if not training or p == 0:
         return input
@@ -155,7 +205,17 @@ def feature_alpha_dropout(
     key: Tensor | None = None,
     generator: Generator | None = None,
 ) -> Tensor:
-    """Alpha dropout of whole channels of an (N, C, ...) tensor."""
+    """`alpha_dropout` of whole channels.
+
+    Args:
+        input: Of shape (N, C, ...).
+        p: The probability that a channel of an example is dropped.
+        training: False by default, as in PyTorch.
+        inplace, key, generator: As for `dropout`.
+
+    Example:
+        >>> y = DF.feature_alpha_dropout(F.selu(torch.randn(4, 8, 16, 16)), 0.1, training=True)
+    """
     check_p(p)
     if not training or p == 0:
         return input

@@ -72,7 +72,7 @@ class DropoutAddNorm(HoldsOneRate):
                 nn.init.constant_(parameter, value)
 
     # The residual has no default, since `SequenceParallel` drops every positional argument but the first.
-    def forward(self, input: Tensor, residual: Tensor | None, x_bias: Tensor | None = None) -> Any:
+    def forward(self, input: Tensor, residual: Tensor | None, x_bias: Tensor | None = None) -> Any:  # type: ignore[override]
         return self._call(input, residual, x_bias)
 
     def _compute(self, input: Tensor, residual: Tensor | None, x_bias: Tensor | None) -> Any:

@@ -298,7 +298,7 @@ class Observer:
         call = operator.bind(args, kwargs)
         if self._site or not (visit := self._pass.visit("attention", call["dropout_p"], True)).is_on:
             return self._ordinary(operator, (), call | {"dropout_p": 0.0})
-        arguments = list((call | {"dropout_p": visit.rate}).values())
+        arguments: list[Any] = list((call | {"dropout_p": visit.rate}).values())
         if reason := why_refused(*arguments):
             raise RuntimeError(f"cannot sample {visit.site}: {reason}")
         key = self._key_of(self._pass.call.stream.folded(visit.number))
