@@ -102,16 +102,16 @@ def eager(model: nn.Module, inputs: dict[str, Tensor], seconds: float) -> tuple[
     figures = {
         "dropout's cost gone, %": 100 * (stock.seconds - ours.seconds) / (stock.seconds - floor.seconds),
         "saved MB": ours.saved_bytes / 1e6,
-        "stock saves, MB": stock.saved_bytes / 1e6,
+        "torch saves, MB": stock.saved_bytes / 1e6,
     }
-    return {"patched": timings["patched"]} | timings, figures
+    return {"patched": timings["patched"], "torch": timings.pop("stock")} | timings, figures
 
 
 def compiled(model: nn.Module, inputs: dict[str, Tensor], seconds: float) -> tuple[dict[str, Timing], dict[str, float]]:
     torch.compiler.reset()
     models = {
         "patched, compiled": torch.compile(model),
-        "stock, compiled": torch.compile(model),
+        "torch, compiled": torch.compile(model),
         "converted, compiled": torch.compile(dx.convert(copy.deepcopy(model))),
         "patched, eager": model,
     }

@@ -14,9 +14,9 @@ ROOT = Path(__file__).parents[2]
 
 @pytest.fixture
 def run(monkeypatch, tmp_path):
-    def run(script):
+    def run(script, *options):
         monkeypatch.syspath_prepend((ROOT / script).parent)
-        monkeypatch.setattr(sys, "argv", [script, "--quick", "--out", str(tmp_path)])
+        monkeypatch.setattr(sys, "argv", [script, "--quick", "--out", str(tmp_path), *options])
         runpy.run_path(str(ROOT / script), run_name="__main__")
 
     return run
@@ -49,3 +49,17 @@ def test_memory_benchmark(run, tmp_path):
     run("benchmarks/mc_memory.py")
     (path,) = tmp_path.iterdir()
     assert [result.labels["samples"] for result in load_results(path)[1]] == ["2", "20", "200", "2", "20"]
+
+
+def test_batch_bald_benchmark(run, tmp_path):
+    run("benchmarks/batch_bald.py")
+    (path,) = tmp_path.iterdir()
+    assert load_results(path)[1][0].timings["batch_bald"].seconds > 0
+
+
+def test_whole_model_benchmark(run, tmp_path):
+    pytest.importorskip("transformers")
+    run("benchmarks/models.py", "--models", "small-gpt2", "small-bart", "lstm")
+    for result in load_results(tmp_path / "models-cpu.json")[1]:
+        assert list(result.timings) == ["patched", "torch", "converted", "no dropout"]
+        assert result.figures["saved MB"] < result.figures["torch saves, MB"]
