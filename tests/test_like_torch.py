@@ -196,3 +196,17 @@ def test_a_freed_storage_is_an_error():
     x.untyped_storage().resize_(0)
     with pytest.raises(RuntimeError, match="freed"):
         DF.dropout(x)
+
+
+@pytest.mark.parametrize("view", [lambda x: x, lambda x: x.mT, lambda x: x[1], lambda x: x[..., ::2]])
+@pytest.mark.parametrize("function", [DF.dropout, DF.alpha_dropout, DF.feature_alpha_dropout])
+def test_in_place_by_position_equals_in_place_by_keyword(function, view):
+    """The first takes the quick entry, and the second the general one."""
+    leaf, results = torch.randn(3, 6, 8, requires_grad=True), []
+    for call in [lambda x: function(x, 0.5, True, True)] * 2 + [lambda x: function(x, 0.5, True, inplace=True)]:
+        torch.manual_seed(1)
+        whole = leaf * 2
+        part = view(whole)
+        assert call(part) is part
+        results.append((whole, torch.autograd.grad(whole.square().sum(), leaf), torch.get_rng_state()))
+    torch.testing.assert_close(results[:2], results[1:], rtol=0, atol=0)

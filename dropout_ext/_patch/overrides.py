@@ -68,7 +68,7 @@ def _ours(x: Tensor, p: float, train: bool, kind: str, shared_dims: SharedDims, 
         return x.copy_(out) if inplace else out
     if route is None:
         return None
-    quick = None if inplace else quick_noise(x, kind, p, shared_dims)
+    quick = quick_noise(x, kind, p, shared_dims, inplace)
     return add_noise(x, kind, p, shared, inplace, None, None) if quick is None else quick
 
 
@@ -77,9 +77,9 @@ def _dropout_kernel(name: str, kind: str, shared_dims: SharedDims) -> Callable[.
     inplace, open_patches, inside_backward = name.endswith("_"), history.open_patches, torch_private.inside_backward
 
     def kernel(keys: torch.DispatchKeySet, x: Tensor, p: float, train: bool) -> Tensor:
-        if train and open_patches and not inplace and x.is_cpu and not inside_backward():
+        if train and open_patches and x.is_cpu and not inside_backward():
             # On the CPU a key is the generator's position, so the commonest call need not look that up.
-            out = quick_noise(x, kind, p, shared_dims)
+            out = quick_noise(x, kind, p, shared_dims, inplace)
             if out is not None:
                 history.note_forward_call(last_position(), True)
                 return out

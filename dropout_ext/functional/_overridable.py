@@ -67,11 +67,12 @@ def overridable_noise(kind: str, shared_dims: SharedDims) -> Callable[[Function]
     def decorate(function: Function) -> Function:
         general = _checked(function, lambda: public)
         default_p, default_training, *takes_inplace = cast(tuple, function.__defaults__)
-        plain_rests = (tuple(takes_inplace), ())
+        in_place = (True,) if takes_inplace else None
+        plain_rests = (tuple(takes_inplace), (), in_place)
 
         def public(input: Any, p: Any = default_p, training: Any = default_training, *rest: Any, **options: Any) -> Any:
             if training is True and rest in plain_rests and not options:
-                out = quick_noise(input, kind, p, shared_dims)
+                out = quick_noise(input, kind, p, shared_dims, rest == in_place)
                 if out is not None:
                     return out
             return general(input, p, training, *rest, **options)
