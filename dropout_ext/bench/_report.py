@@ -132,7 +132,7 @@ def _changed(settings: Iterable[tuple[nn.Module, str, Any]]) -> Iterator[None]:
 def _without_dropout(model: nn.Module, args: tuple, kwargs: dict[str, Any]) -> list[tuple[nn.Module, str, Any]]:
     """The settings that switch dropout off. A rate goes before a flag, which may control more."""
     rates = {nn.Dropout: "p", nn.AlphaDropout: "p", nn.RNNBase: "dropout", nn.MultiheadAttention: "dropout"}
-    switches = dropout_switches(Call(model, args, kwargs, Choice(stochastic_depth=True)))
+    switches = dropout_switches(Call(model, args, kwargs, Choice(stochastic_depth=True))) or ()
     settings = []
     for module in model.modules():
         if rate := next((rate for kind, rate in rates.items() if isinstance(module, kind)), None):

@@ -17,12 +17,12 @@ def _known(model: nn.Module) -> set[nn.Module]:
     return {x for x in model.modules() if issubclass(type(x), kinds) and not isinstance(x, DropPath)}
 
 
-def dropout_switches(call: Call) -> set[nn.Module]:
-    """The modules whose ``training`` flags turn dropout on, or none if no dropout runs."""
+def dropout_switches(call: Call) -> set[nn.Module] | None:
+    """The modules whose ``training`` flags turn dropout on, or None if no dropout runs. Some dropout needs no flag."""
     # A flag is on or off for all the code that reads it, so reads are tried a module at a time.
     plan, result = search(call, group=lambda read: read.module)
     if not any(visit.is_on for visit in result.visits.all):
-        return set()
+        return None
     found = _known(call.model) | {call.modules[read.module] for read, is_on in plan.answers.items() if is_on}
     return found - {call.modules[name] for name in call.left_in_eval or ()}
 
@@ -43,15 +43,11 @@ def enable_dropout_only(model: Model, /, *example_args: Any, **example_kwargs: A
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model has to be an nn.Module, but got {type(model).__name__}")
-    on = (
-        dropout_switches(Call(model, example_args, example_kwargs)) if example_args or example_kwargs else _known(model)
-    )
-    if not on:
-        raise RuntimeError(
-            "no dropout runs in this model on these inputs"
-            if example_args or example_kwargs
-            else "the model has no dropout module; pass example inputs to find dropout functions"
-        )
+    if example_args or example_kwargs:
+        if (on := dropout_switches(Call(model, example_args, example_kwargs))) is None:
+            raise RuntimeError("no dropout runs in this model on these inputs")
+    elif not (on := _known(model)):
+        raise RuntimeError("the model has no dropout module; pass example inputs to find dropout functions")
     model.eval()
     for module in on:
         module.training = True

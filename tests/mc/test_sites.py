@@ -233,3 +233,11 @@ def test_enable_dropout_only_refuses_a_model_without_dropout():
     with pytest.raises(RuntimeError, match="no dropout runs"):
         dx.enable_dropout_only(model, torch.ones(2))
     assert model.training
+
+
+def test_enable_dropout_only_takes_dropout_that_is_always_on():
+    model = Net(lambda self, x: F.dropout(self.norm(x), 0.5, True), norm=nn.BatchNorm1d(20))
+    x = torch.ones(4, 20)
+    dx.enable_dropout_only(model, x)
+    assert not model.norm.training
+    assert not torch.equal(model(x), model(x))
