@@ -156,7 +156,7 @@ def _draw_on_gpu(device: torch.device, generator: Generator | None) -> Key:
     return reserve_key(generator or torch.cuda.default_generators[device.index])
 
 
-def _drawn_as_tensor(device: torch.device, generator: Generator | None = None) -> Tensor:
+def _drawn_as_tensor(generator: Generator | None = None, *, device: torch.device) -> Tensor:
     """The key that a plain call would draw, so that a recomputation on the other route meets the same mask."""
     key = _draw_on_gpu(device, generator) if device.type == "cuda" else _random_words(device, generator)
     if isinstance(key, Tensor):
@@ -167,14 +167,15 @@ def _drawn_as_tensor(device: torch.device, generator: Generator | None = None) -
     return tensor
 
 
+# Torch 2.11 can rewind the generator for an operator without tensors only if its device is a keyword.
 library.define(
-    "draw_key(Device device, Generator? generator=None) -> Tensor",
+    "draw_key(Generator? generator=None, *, Device device) -> Tensor",
     tags=(torch.Tag.nondeterministic_seeded, torch.Tag.pt2_compliant_tag),
 )
 library.impl("draw_key", _drawn_as_tensor, "CompositeExplicitAutograd")
 torch.library.register_fake(
     "dropout_ext::draw_key",
-    lambda device, generator=None: torch.empty(2, dtype=torch.int64, device=device),
+    lambda generator=None, *, device: torch.empty(2, dtype=torch.int64, device=device),
     lib=library,
 )
 
@@ -184,10 +185,10 @@ def draw_key_tensor(device: torch.device, generator: Generator | None = None, co
     if compiled and generator is None and torch_private.has_memory_budget():
         # Backward may draw this key again. The tag makes the compiler rewind the generator when it does, and
         # Inductor would lose the tag in rewriting `torch.randint`.
-        key = torch.ops.dropout_ext.draw_key.default(device)
+        key = torch.ops.dropout_ext.draw_key.default(device=device)
         if node := torch_private.traced_node(key):
             node.meta["recompute"] = CheckpointPolicy.PREFER_RECOMPUTE
         return key
     if device.type != "cuda" or compiled or torch_private.inside_torch_func():
         return _random_words(device, generator)
-    return torch.ops.dropout_ext.draw_key.default(device, generator)
+    return torch.ops.dropout_ext.draw_key.default(generator, device=device)
