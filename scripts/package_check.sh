@@ -10,6 +10,7 @@ repository=$(git rev-parse --show-toplevel)
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 cd "$work"
+status=0  # failed tests on one torch do not stop those on the next
 
 install() {
   uv pip install -q --python env "$@"
@@ -32,7 +33,8 @@ use_as_a_newcomer() {
 test_package() {
   use_as_a_newcomer "$1"
   install pytest pytest-xdist hypothesis pybind11 matplotlib scikit-learn torchmetrics
-  (cd suite && OMP_WAIT_POLICY=passive ../env/bin/pytest -q -n 2 --dist loadfile --ignore tests/native/test_sanitizers.py)
+  (cd suite && OMP_WAIT_POLICY=passive ../env/bin/pytest -q --tb=short -n 2 --dist loadfile \
+    --ignore tests/native/test_sanitizers.py) || status=1
 }
 
 git clone -q "$repository" source
@@ -67,3 +69,4 @@ done
 echo "== the sdist on Python 3.13 and the newest torch"
 fresh_environment 3.13 torch
 test_package dist/*.tar.gz
+exit "$status"
