@@ -12,6 +12,7 @@ if not HAS_GPU:
 
 import dropout_ext as dx  # noqa: E402
 from dropout_ext import backends  # noqa: E402
+from dropout_ext._core import torch_private  # noqa: E402
 from dropout_ext._core.layout import layout_of  # noqa: E402
 from dropout_ext._ops import noise, quick_noise  # noqa: E402
 
@@ -81,6 +82,13 @@ def device(backend):
 def interpreted(backend):
     """Triton's interpreter is slow, and truncates casts to bfloat16."""
     return backend == "triton" and not HAS_GPU
+
+
+@pytest.fixture(params=["as installed", "for CPUs only"])
+def torch_build(request, monkeypatch):
+    """PyTorch's CPU builds lack the function with which a Monte Carlo pass hides a tensor's memory."""
+    if request.param == "for CPUs only":
+        monkeypatch.setattr(torch_private, "hide_storage", None)
 
 
 def spy_on_kernels(monkeypatch, find):

@@ -97,6 +97,7 @@ def test_a_watching_mode_sees_composite_operators_whole_and_can_be_hidden_from()
     assert private.nothing_is_watching()
 
 
+@pytest.mark.skipif(private.hide_storage is None, reason="only GPU builds can hide a storage")
 def test_a_hidden_storage_raises_until_data_is_set():
     x = torch.ones(2)
     private.hide_storage(x, "hidden")
@@ -104,6 +105,13 @@ def test_a_hidden_storage_raises_until_data_is_set():
         x.numpy()
     x.data = torch.zeros(2)
     assert x.numpy().tolist() == [0, 0]
+
+
+def test_a_refused_pointer_raises():
+    x = torch.ones(2)
+    private.refuse_pointers(x)
+    with pytest.raises(RuntimeError, match="data pointer"):
+        x.numpy()
 
 
 def test_a_storage_counts_its_tensors():

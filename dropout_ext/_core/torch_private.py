@@ -337,7 +337,10 @@ _frames = _find("torch._C._dynamo.eval_frame")
 no_autocast = _find("torch._C:_DisableAutocast")
 no_torch_function = _find("torch._C:_disabled_torch_function_impl")
 # Takes a tensor's storage from it. Whatever then asks for its memory gets this error, until its `data` is set.
-hide_storage = _find("torch._C:_set_storage_access_error_msg")
+# Only PyTorch's GPU builds have it.
+hide_storage = getattr(torch._C, "_set_storage_access_error_msg", None)
+# Makes any request for a writable pointer into a tensor's storage an error.
+refuse_pointers = _find("torch._C:_set_throw_on_mutable_data_ptr")
 
 
 @cache

@@ -3,6 +3,7 @@
 import copy
 import random
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -63,6 +64,11 @@ def with_a_loop(self, x, state):
     return x
 
 
+def in_another_thread(self, x, state):
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(torch.add, x, x).result()
+
+
 def linear():
     return {"linear": nn.Linear(WIDTH, WIDTH)}
 
@@ -109,6 +115,9 @@ INGREDIENTS = [
         linear_and_drop,
     ),
     (lambda self, x, state: (y := self.drop(self.linear(x))[:, :])[1] + y[0] + x, linear_and_drop),
+    (lambda self, x, state: torch.tensor([list(row) for row in x], dtype=x.dtype) + torch.asarray(x, copy=True), dict),
+    (lambda self, x, state: torch.from_dlpack(x.contiguous()) + copy.copy(x), dict),
+    (in_another_thread, dict),
     (written_in_part, dict),
     (aliased, dict),
     (through_a_buffer, dict),
@@ -145,7 +154,7 @@ def plain_sample(model, inputs, seed, sample):
 
 
 @pytest.mark.parametrize("seed", range(150))
-def test_each_sample_is_the_plain_loops(seed):
+def test_each_sample_is_the_plain_loops(seed, torch_build):
     choice = random.Random(seed)
     torch.manual_seed(seed)
     recipe = choice.choices(INGREDIENTS, k=choice.randint(2, 5))

@@ -124,9 +124,9 @@ def checked(y):
     return y
 
 
-def beyond_the_dispatcher(y):
+def beyond_the_dispatcher(y, function=lambda y: y + 0):
     with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
-        return y + 0
+        return function(y)
 
 
 @torch.library.custom_op("test_predictor::double_into", mutates_args=["out"])
@@ -155,6 +155,9 @@ def with_autograd(y):
         (lambda y: y * len(y.nonzero()), "nonzero that differs by sample"),
         (lambda y: torch.from_numpy(y.numpy() * 2), r"numpy\(\)"),
         (lambda y: y + beyond_the_dispatcher(y), "sampled tensors out of reach"),
+        (lambda y: beyond_the_dispatcher(y, lambda y: y[1:]), "sampled tensors out of reach"),
+        (lambda y: y + torch.equal(y, y * 0), "in chunks"),
+        (lambda y: y.clone().share_memory_() + 1, "whole model runs once a sample"),
         (lambda y: y + torch.tensor([y.argmax()]), "whole model runs once a sample"),
         (lambda y: y + torch.as_tensor([y[0], y[1]]).sum(), "whole model runs once a sample"),
         (lambda y: y + float(f"{y.sum():.3f}"), "whole model runs once a sample"),
@@ -168,7 +171,7 @@ def with_autograd(y):
         (lambda y: torch.arange(20.0).expand_as(y) + y.unsqueeze_(0), "in chunks"),
     ],
 )
-def test_awkward_code_after_a_dropout(tail, batching):
+def test_awkward_code_after_a_dropout(tail, batching, torch_build):
     x = torch.rand(20)
     plain = dx.MCPredictor(Net(lambda self, x: self.drop(x), drop=nn.Dropout()), 9, seed=0).sample(x)
     predictor = dx.MCPredictor(Net(lambda self, x: tail(self.drop(x)), drop=nn.Dropout()), 9, seed=0, chunk_size=4)

@@ -285,10 +285,10 @@ def _ours(step: Step, count: int, first: int) -> Any:
 @cache
 def _rules_for(op: Any) -> tuple[Callable[[Step, int], Any], ...]:
     name = operator_of(op).name
-    own = _RULES.get(name) or (_pointwise if torch.Tag.pointwise in op.tags else None)
     # Where vmap has no rule it would loop too, but warn.
     has_vmap = torch_private.has_kernel(op, "FuncTorchBatched") or name in ("matmul", "softmax", "linear", "layer_norm")
     is_static = not {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output} & set(op.tags) or name == "index"
+    own = _RULES.get(name) or (_pointwise if torch.Tag.pointwise in op.tags and is_static else None)
     return tuple(rule for rule in (own, _vmapped if has_vmap and is_static else None) if rule)
 
 

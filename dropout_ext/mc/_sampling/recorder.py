@@ -2,7 +2,7 @@
 
 A value that differs between samples must have no way out that the record does not see. So the model holds a `Hollow`
 in its place: a tensor with the right shape and no memory. Whatever reaches for that memory, from NumPy to a C++
-extension, raises, and the model then runs once for each sample instead.
+extension, raises or is noticed, and the model then runs once for each sample instead.
 """
 
 import weakref
@@ -17,6 +17,7 @@ from .._sites.inputs import copy_of_tensor
 from .._sites.memory import Memory, Origins, storage_of
 from .._sites.operators import ORDINARY, Operator, results_of, tensors_in
 from .batching import KEPT_WHOLE, Layout, Slot, Step, converted, to_buffer, view_of
+from .decoy import Decoy
 
 aten = torch.ops.aten
 
@@ -79,6 +80,7 @@ class Recorder:
         self.has_begun = self.was_begun = False
         self._origins, self._is_on = origins, is_on
         self._hollows: list[weakref.ref] = []
+        self._decoy: Decoy | None = None
 
     def refuse(self, reason: str) -> None:
         if self._is_on:
@@ -88,6 +90,11 @@ class Recorder:
     def finish(self) -> None:
         self._is_on = False
         torch_private.unobserved(self._fill)
+
+    def check_nothing_escaped(self) -> None:
+        """For a pass that has finished."""
+        if self._decoy and self._decoy.was_reached():
+            raise RuntimeError("the model has read a sampled tensor's memory directly")
 
     def restart(self) -> None:
         torch_private.unobserved(self._fill)
@@ -107,10 +114,14 @@ class Recorder:
         self._hollows.clear()
 
     def _hollow_out(self, x: Tensor, value: Tensor, slot: Slot | None, version: int) -> Tensor:
-        torch_private.hide_storage(x, "during a Monte Carlo prediction, a sampled tensor has no memory of its own")
+        self.has_begun = self.was_begun = True
+        if torch_private.hide_storage:
+            torch_private.hide_storage(x, "during a Monte Carlo prediction, a sampled tensor has no memory of its own")
+        elif type(x) is not Hollow:
+            self._decoy = self._decoy or Decoy()
+            torch_private.unobserved(self._decoy.take_the_place_of, x)
         x.__class__, x.held = Hollow, _Held(self, value, slot, version)  # type: ignore[attr-defined]
         self._hollows.append(weakref.ref(x))
-        self.has_begun = self.was_begun = True
         return x
 
     def reads_sampled(self, args: Any, kwargs: dict[str, Any]) -> bool:

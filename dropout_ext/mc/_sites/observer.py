@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import cache, partial
 from itertools import count
 from math import prod
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -72,6 +72,8 @@ class Observer:
         """Runs an operator, or ``compute`` in its place, on real tensors."""
         run, origins = self._pass, self._origins
         inputs = tensors_in((*args, *kwargs.values()) if kwargs else args)
+        if self._site and any(hasattr(x, "dropout_ext_stream") for x in inputs):
+            _refuse_key()
         written = operator.written(args, kwargs) if operator.may_write else []
         for x in written:
             memory = origins.memory_of(x)
@@ -191,10 +193,9 @@ class Observer:
     # ---- Sites
 
     def _key_of(self, own: Stream) -> Tensor:
-        """A key to pass through the model's operators. Ours find its `Stream`, and any other finds no memory."""
+        """A key to pass through the model's operators. Ours find its `Stream`, and any other use is refused."""
         key = torch_private.unobserved(torch.zeros, 2, dtype=torch.int64, device="cpu")
-        torch_private.hide_storage(key, "during a Monte Carlo prediction, a key can only be given to dropout_ext")
-        key.dropout_ext_stream = own
+        key.dropout_ext_stream, key.tolist = own, _refuse_key
         return key
 
     def _fold_in(self, operator: Operator, args: tuple, kwargs: dict[str, Any]) -> Any:
@@ -363,6 +364,10 @@ class Observer:
         values = self._pass.recorder.values
         for result, neutral in zip(tensors_in([values(out)]), tensors_in([function(**values(off))]), strict=True):
             result.data.copy_(neutral)
+
+
+def _refuse_key() -> NoReturn:
+    raise RuntimeError("during a Monte Carlo prediction, a key has no value that an ordinary operator could read")
 
 
 def _mask_size(primitive: Primitive, x: Tensor, other: Any) -> int:

@@ -254,6 +254,7 @@ class Pass:
     def run(self) -> "Pass":
         self._left_in_eval = self.call.left_in_eval or ()
         self.sandboxed(self._forward)
+        self.recorder.check_nothing_escaped()
         if name := self._in_other_thread:
             raise RuntimeError(f"{name} ran in another thread, where its dropout cannot be sampled")
         return self

@@ -78,7 +78,7 @@ class Sandbox:
         self._empty: list[Any] = []
         self._filled: list[tuple[Any, Any]] = []
         self._data: list[tuple[Tensor, Tensor]] = []
-        self._overwritten: dict[tuple, tuple[Tensor, Tensor]] = {}
+        self._overwritten: dict[tuple, tuple[Tensor, Tensor, bool]] = {}
         self.scripted: dict[str, bool] = {}  # TorchScript keeps flags where no read can be seen
 
     def open(self, wrap_call: Callable[[str, Callable[..., Any]], Callable[..., Any]] | None = None) -> None:
@@ -129,7 +129,7 @@ class Sandbox:
         """For a tensor that is older than the pass."""
         place = (x.data_ptr(), x.shape, x.stride()) if type(x) in ORDINARY and x.layout is torch.strided else (id(x),)
         if place not in self._overwritten:
-            self._overwritten[place] = x.detach(), x.clone()
+            self._overwritten[place] = x.detach(), x.clone(), len(place) > 1 and x.is_shared()
 
     @property
     def has_written(self) -> bool:
@@ -140,8 +140,10 @@ class Sandbox:
         for x, data in self._data:
             if x.data_ptr() != data.data_ptr() or x.shape != data.shape:
                 x.data = data
-        for x, saved in reversed(self._overwritten.values()):
-            x.data.copy_(saved)
+        for x, saved, was_shared in reversed(self._overwritten.values()):
+            # `share_memory_` writes to a new shared storage, and then takes its memory away.
+            if not was_shared or x.is_shared():
+                x.data.copy_(saved)
         for container in filter(None, self._empty):
             container.clear()
         for container, saved in self._filled:
