@@ -1,6 +1,8 @@
 """Keys: making, checking and drawing them."""
 
+import itertools
 import operator
+import secrets
 import threading
 
 import torch
@@ -156,7 +158,7 @@ def _draw_on_gpu(device: torch.device, generator: Generator | None) -> Key:
     return reserve_key(generator or torch.cuda.default_generators[device.index])
 
 
-def _drawn_as_tensor(generator: Generator | None = None, *, device: torch.device) -> Tensor:
+def _drawn_as_tensor(generator: Generator | None = None, *, device: torch.device, call: int) -> Tensor:
     """The key that a plain call would draw, so that a recomputation on the other route meets the same mask."""
     key = _draw_on_gpu(device, generator) if device.type == "cuda" else _random_words(device, generator)
     if isinstance(key, Tensor):
@@ -168,16 +170,18 @@ def _drawn_as_tensor(generator: Generator | None = None, *, device: torch.device
 
 
 # Torch 2.11 can rewind the generator for an operator without tensors only if its device is a keyword.
+# Before 2.14 the compiler merges calls with equal arguments, even random ones, so each call has a number of its own.
 library.define(
-    "draw_key(Generator? generator=None, *, Device device) -> Tensor",
+    "draw_key(Generator? generator=None, *, Device device, int call) -> Tensor",
     tags=(torch.Tag.nondeterministic_seeded, torch.Tag.pt2_compliant_tag),
 )
 library.impl("draw_key", _drawn_as_tensor, "CompositeExplicitAutograd")
 torch.library.register_fake(
     "dropout_ext::draw_key",
-    lambda generator=None, *, device: torch.empty(2, dtype=torch.int64, device=device),
+    lambda generator=None, *, device, call: torch.empty(2, dtype=torch.int64, device=device),
     lib=library,
 )
+_calls = itertools.count(secrets.randbits(62))  # graphs that two processes have exported may meet in one
 
 
 def draw_key_tensor(device: torch.device, generator: Generator | None = None, compiled: bool = False) -> Tensor:
@@ -185,10 +189,10 @@ def draw_key_tensor(device: torch.device, generator: Generator | None = None, co
     if compiled and generator is None and torch_private.has_memory_budget():
         # Backward may draw this key again. The tag makes the compiler rewind the generator when it does, and
         # Inductor would lose the tag in rewriting `torch.randint`.
-        key = torch.ops.dropout_ext.draw_key.default(device=device)
+        key = torch.ops.dropout_ext.draw_key.default(device=device, call=next(_calls))
         if node := torch_private.traced_node(key):
             node.meta["recompute"] = CheckpointPolicy.PREFER_RECOMPUTE
         return key
     if device.type != "cuda" or compiled or torch_private.inside_torch_func():
         return _random_words(device, generator)
-    return torch.ops.dropout_ext.draw_key.default(generator, device=device)
+    return torch.ops.dropout_ext.draw_key.default(generator, device=device, call=next(_calls))

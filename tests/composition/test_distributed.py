@@ -82,6 +82,7 @@ def in_place(function):
     return run
 
 
+IN_PLACE = [in_place(DF.alpha_dropout), in_place(DF.gaussian_noise)]
 NOISE = [
     DF.dropout,
     DF.dropout1d,
@@ -91,8 +92,7 @@ NOISE = [
     DF.gaussian_noise,
     partial(DF.gaussian_dropout, shared_dims=(0, 2)),
     partial(DF.feature_alpha_dropout, training=True),
-    in_place(DF.alpha_dropout),
-    in_place(DF.gaussian_noise),
+    *IN_PLACE,
     lambda x, **options: DF.mc_dropout(x, 0.5, 3, kind="alpha", **options),
 ]
 S0, S1, S2, R, SUM = Shard(0), Shard(1), Shard(2), Replicate(), Partial()
@@ -108,7 +108,9 @@ def check_noise(line, square):
         whole = x.mT.contiguous().mT if (n + m) % 3 == 0 else x
         run = partial(function, key=KEY) if (n + m) % 2 else function
         out = assert_like_one_process(run, [whole], mesh, [placements], for_grad)
-        assert out.dim() == 4 or (list(out.placements), out.stride()) == (placements, whole.stride())
+        if function in IN_PLACE:  # it gets a clone, for which torch 2.13 reduces a partial sum
+            placements = list(spread(whole, mesh, placements).clone().placements)
+        assert out.dim() == 4 or (list(out.placements), out.stride()) == (placements, whole.stride()), (n, m)
 
     sharded = spread(x, square, [SUM, S1])
     grad_out = spread(x, square, [S2, S0]).detach()
