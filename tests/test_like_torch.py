@@ -102,8 +102,12 @@ def test_bad_p(name, p, training):
 @pytest.mark.parametrize("dtype", [torch.int64, torch.bool, torch.complex64])
 def test_dtypes_without_a_kernel(name, dtype):
     x = ones(name, dtype=dtype)
-    ours, theirs = (outcome(lambda home=home: getattr(home, name)(x, 0.5, True))[0] for home in (DF, F))
-    assert ours is theirs
+    results = []
+    for home in (DF, F):
+        torch.manual_seed(0)
+        results.append(outcome(lambda home=home: getattr(home, name)(x, 0.5, True))[0])
+    ours, theirs = results
+    assert ours is theirs if isinstance(theirs, type) else torch.equal(ours, theirs)  # 2.16 takes complex tensors
     with pytest.raises(RuntimeError, match=str(dtype)):
         getattr(DF, name)(x, 0.5, True, key=dx.make_key(0))
 

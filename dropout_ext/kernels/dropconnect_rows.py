@@ -80,7 +80,8 @@ def dropconnect_kernel(
     result = tl.sum(sums, 1, keep_dims=True)
     if bias is not None:
         kept_bias = noise_values(seed, offset, threshold, pair * (columns // 8 + 1) * 8 + columns, BERNOULLI, 1)
-        result += tl.load(bias + output, live & (part == 0), 0.0).to(wide) * kept_bias.to(wide)
+        is_first = part + 0 * output == 0  # Triton 3.9's interpreter cannot broadcast a scalar's comparison
+        result += tl.load(bias + output, live & is_first, 0.0).to(wide) * kept_bias.to(wide)
     tl.store(out + part * rows * outputs + pair, result * tl.full((), gain, tl.float64).to(wide), live)
 
 

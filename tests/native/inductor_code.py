@@ -94,6 +94,7 @@ def move_to_gpu(graph, mode):
 def generate(function, shapes):
     """The source of the forward and the backward pass, and their figures."""
     from torch._inductor import compile_fx, decomposition
+    from torch._inductor.codegen.wrapper import PythonWrapperCodegen
     from torch._inductor.debug import DebugContext
     from torch._inductor.fx_passes import joint_graph
     from torch._inductor.graph import GraphLowering
@@ -129,6 +130,7 @@ def generate(function, shapes):
         figures["saved masks"] = sum(x.dtype == torch.bool for x in kept)
         raise Generated
 
+    PythonWrapperCodegen.defines_triton_kernels_as_code = lambda _: False  # as strings, like releases before 2.16
     joint_graph.lazy_init = lambda *_: None  # its patterns, for attention and the like, are traced on a real GPU
     backend = aot_autograd(fw_compiler=None, partition_fn=partition, decompositions=decomposition.select_decomp_table())
     inputs = [torch.empty(shape, dtype=torch.bfloat16, requires_grad=True) for shape in shapes]
