@@ -9,11 +9,12 @@ STEPS ?= first second
 demo: $(VENV)/examples.installed
 	$(BIN)/python examples/demo.py
 
+# The files run in their own order, since xdist would leave the few slowest tests to the end.
 test: $(VENV)/dev.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n 2 --dist loadfile
+	OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n 2 --dist loadfile --no-loadscope-reorder
 
 # Recompiles only what changed, where the install below starts afresh.
 build:
