@@ -52,3 +52,48 @@ def test_an_exported_program_that_holds_our_operators():
     torch.testing.assert_close(out, saved["out"])
     out.sum().backward()
     assert all(parameter.grad.any() for parameter in module.parameters())
+
+
+def assert_has_fields(prediction, fields):
+    torch.testing.assert_close({name: getattr(prediction, name) for name in fields}, fields)
+
+
+def test_modules_of_0_2_0_give_the_outputs_that_they_gave():
+    saved = torch.load(STORED / "modules-0.2.0.pt", weights_only=False)
+    modules, x = saved["modules"], saved["x"]
+    assert repr(modules) == saved["text"]
+    assert list(modules.state_dict()) == list(saved["state"])
+    modules.load_state_dict(saved["state"])
+    torch.manual_seed(1)
+    outputs = [modules["layers"](x), modules["layer_norm"](x, x), *modules["rms_norm"](x * 1e-3, x * 1e-3)]
+    outputs += [modules["lstm"](x[0])[0], modules["attention"](x[0], x[0], x[0])[0]]
+    torch.testing.assert_close(outputs, saved["outputs"], rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["plain", "chosen", "last", "consistent", "tolerance"])
+def test_predictors_of_0_2_0_draw_the_samples_that_they_drew(name):
+    saved = torch.load(STORED / "monte-carlo-0.2.0.pt", weights_only=False)
+    predictor, x = saved["predictors"][name], saved["x"]
+    torch.testing.assert_close(predictor.sample(x), saved["samples"][name])
+    assert_has_fields(predictor(x), saved["fields"][name])
+
+
+def test_results_of_0_2_0():
+    saved = torch.load(STORED / "monte-carlo-0.2.0.pt", weights_only=False)
+    for name, prediction in saved["predictions"].items():
+        assert_has_fields(prediction.to("cpu"), saved["fields"][name])
+    assert saved["predictions"]["loader"].samples.shape == (12, 6, 3)
+    assert [repr(saved["explanation"]), repr(saved["report"])] == saved["texts"]
+
+
+def test_exported_programs_of_0_2_0():
+    saved = torch.load(STORED / "program-0.2.0-values.pt")
+    module = torch.export.load(STORED / "program-0.2.0.pt2").module()
+    out = module(*saved["inputs"])
+    torch.testing.assert_close(out, saved["out"])
+    out.square().sum().backward()
+    assert all(parameter.grad.any() for parameter in module.parameters())
+
+    predictor = torch.export.load(STORED / "predictor-0.2.0.pt2").module()
+    torch.manual_seed(2)
+    assert_has_fields(predictor(saved["x"]), saved["fields"])
