@@ -88,7 +88,15 @@ def key_beside(x: Tensor, key: Tensor, samples: tuple[int, ...] = ()) -> Key:
     """A key tensor as a kernel on the device of ``x`` can read it."""
     check_key(key, samples)
     check_storage(key)
-    return key.tolist() if key.is_cpu and key.dim() == 1 else key.to(x.device).contiguous()
+    return key.tolist() if key.is_cpu and key.dim() == 1 else moved(key, x.device).contiguous()
+
+
+def moved(words: Tensor, device: torch.device) -> Tensor:
+    """``words.to(device)``, without waiting for a GPU that they go to."""
+    # A clone is never pinned, so CUDA has read it by the time the call returns. A graph would read it too late.
+    if words.is_cpu and device.type == "cuda" and not torch.cuda.is_current_stream_capturing():
+        return words.clone().to(device, non_blocking=True)
+    return words.to(device)
 
 
 class _Scratch(threading.local):

@@ -7,10 +7,10 @@ from torch import Tensor
 
 from .._core import stream
 from .._core.checks import check_storage
-from .._core.keys import check_key, checked_integer, make_key
+from .._core.keys import check_key, checked_integer, make_key, moved
 from .._core.primitive import Primitive, batch_first
 from .._core.torch_private import is_plain
-from ..backends import kernel_for
+from ..backends import kernel_for_keys
 
 
 class FoldIn(Primitive):
@@ -24,8 +24,8 @@ class FoldIn(Primitive):
         if isinstance(n, Tensor):
             if n.dtype != torch.int64:
                 raise ValueError(f"n has to be int64, but got {n.dtype}")
-            n = n.to(key.device).expand(key.shape[:-1]).contiguous()
-        if key.numel() and (kernel := kernel_for("fold_in", key.device)):
+            n = moved(n, key.device).expand(key.shape[:-1]).contiguous()
+        if key.numel() and (kernel := kernel_for_keys("fold_in", key.device)):
             out = self.fake(key, n)
             kernel.run(key.contiguous(), n, out)
             return out

@@ -102,9 +102,19 @@ def _find(operator: str, device: torch.device, only: str | None) -> Kernel | Non
     return None
 
 
+def _forced_name() -> str | None:
+    return next(reversed(forced.copy().values()), None) if forced else None
+
+
 def kernel_for(operator: str, device: torch.device) -> Kernel | None:
     """The first kernel of this name among the device's backends, or in the forced one."""
-    return _find(operator, device, next(reversed(forced.copy().values()), None) if forced else None)
+    return _find(operator, device, _forced_name())
+
+
+def kernel_for_keys(operator: str, device: torch.device) -> Kernel | None:
+    """`kernel_for`, but not an error where the forced backend cannot run: a key serves tensors on any device."""
+    only = _forced_name()
+    return _find(operator, device, None if only and why_unavailable(only, device) else only)
 
 
 @contextmanager

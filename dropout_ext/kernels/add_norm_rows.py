@@ -360,8 +360,9 @@ def add_norm_backward(
 ) -> None:
     (weight, _, x_bias, scale), (for_x, for_residual, for_parameters) = parameters, results
     count = 0 if for_parameters is None else len(for_parameters)
-    # With half the warps, each thread has registers for the further parameters and their sums.
-    numbers, constants = _plan(total, options, _MOST_WARPS // (2 if count > 2 or scale is not None else 1))
+    # With half the warps, each thread has registers for further parameters and their sums, or for a second dtype.
+    is_mixed = any(part is not None and part.dtype != total.dtype for part in (grad_out, for_x))
+    numbers, constants = _plan(total, options, _MOST_WARPS // (2 if count > 2 or scale is not None or is_mixed else 1))
     width, columns, wide = total.shape[-1], constants["COLUMNS"], sum_dtype(total.dtype)
     rows, across, statistics = total.numel() // width, triton.cdiv(width, columns), None
     if across > 1:

@@ -25,13 +25,18 @@ def check_device(device: torch.device) -> None:
         return
     if device.type != "cuda":
         raise RuntimeError("it needs a GPU tensor, or TRITON_INTERPRET=1 for a CPU one")
+    if not torch.version.hip and (capability := torch.cuda.get_device_capability(device)) < (7, 0):
+        raise RuntimeError("it needs a card of sm_70 or later, and this one is sm_{}{}".format(*capability))
     if triton.knobs.build.impl:
         return
     # Triton compiles its launchers as it runs, and looks for the compiler in this order.
     compilers = [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"]
     if not any(map(shutil.which, compilers)):
         raise RuntimeError(f"it needs a C compiler at run time, and {' or '.join(compilers)} was not found")
-    if not Path(sysconfig.get_config_var("INCLUDEPY"), "Python.h").exists():
+    # These are the folders that Triton gives the compiler. Debian's own scheme names one that has no headers.
+    scheme = sysconfig.get_default_scheme().replace("posix_local", "posix_prefix")
+    folders = sysconfig.get_path("include", scheme), *triton.knobs.build.backend_dirs
+    if not any(Path(folder, "Python.h").exists() for folder in folders):
         raise RuntimeError("it needs Python's headers at run time (on Debian or Ubuntu: apt install python3-dev)")
 
 
@@ -66,7 +71,7 @@ def start(kernel: Any, programs: int, tensors: tuple[Tensor | None, ...], *numbe
     # On AMD's GPUs Triton also chooses a variant by the size of each storage.
     if _INTERPRETED or torch.version.hip:
         with torch.cuda.device(device):
-            kernel[(programs,)](*tensors, *numbers, **constants)
+            kernel[(programs,)](*tensors, *numbers, **constants, enable_fp_fusion=True)
         return
 
     variant = (
@@ -81,5 +86,5 @@ def start(kernel: Any, programs: int, tensors: tuple[Tensor | None, ...], *numbe
         known[0][programs, 1, 1](*tensors, *numbers, *known[1], stream=raw_stream(device))
         return
     with torch.cuda.device(device):  # Triton launches on the current device
-        compiled = kernel[(programs,)](*tensors, *numbers, **constants)
+        compiled = kernel[(programs,)](*tensors, *numbers, **constants, enable_fp_fusion=True)
     _compiled[variant] = compiled, tuple(constants[name] for name in kernel.arg_names[len(tensors) + len(numbers) :])

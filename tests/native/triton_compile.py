@@ -103,6 +103,7 @@ CASES = {
     "wide_residual": lambda: DF.fused_dropout(ones(4, 64), residual=ones(4, 64, dtype=torch.float32)),
     "add_norm": lambda: [add_norm(width, p=p) for width, p in ((768, 0.1), (1000, 0.5), (1024, 0.9))],
     "add_norm_widest": lambda: add_norm(8192, return_sum=True),
+    "add_norm_widest_mixed": lambda: add_norm(8192, torch.float32, return_sum=True),
     "add_norm_rms": lambda: add_norm(4096, torch.float32, branch=True, norm="rms", shared_dims=(1, 2)),
     "add_norm_in_pieces": lambda: add_norm(20000, torch.float64, torch.float64, shared_dims=(1,)),
     "add_norm_odd": lambda: add_norm(2047),
