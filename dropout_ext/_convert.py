@@ -2,14 +2,11 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TypeVar
 
 from torch import nn
 
 from .modules._standard import AlphaDropout, Dropout, Dropout1d, Dropout2d, Dropout3d, FeatureAlphaDropout
 from .modules._weight_dropout import WeightDropped, change_class, has_wrapped_forward, remove_weight_dropout
-
-Model = TypeVar("Model", bound=nn.Module)
 
 _OURS: dict[type, type] = {
     nn.Dropout: Dropout,
@@ -31,7 +28,7 @@ def can_convert(module: nn.Module) -> bool:
     return type(module) in _OURS and not has_wrapped_forward(module)
 
 
-def convert(model: Model) -> Model:
+def convert[Model: nn.Module](model: Model) -> Model:
     """Makes a model's dropout modules ours, in place. `revert` undoes it.
 
     Each module stays the same object, so its settings, its hooks and every reference to it are kept. Subclasses of
@@ -59,7 +56,7 @@ def _has_equivalent(module: nn.Module) -> bool:
     return type(module) in _STOCK and not (isinstance(module, Dropout) and module._has_extras())
 
 
-def unconverted(model: Model) -> Model:
+def unconverted[Model: nn.Module](model: Model) -> Model:
     """The model with PyTorch's dropout modules wherever `convert` could have made ours."""
     for module in model.modules():
         if _has_equivalent(module) and not has_wrapped_forward(module):
@@ -76,7 +73,7 @@ def converted(model: nn.Module) -> Iterator[None]:
         unconverted(model)
 
 
-def revert(model: Model) -> Model:
+def revert[Model: nn.Module](model: Model) -> Model:
     """Makes our dropout modules PyTorch's again and removes weight dropout, in place.
 
     Use it before a tool that knows only PyTorch's own classes, such as quantisation. Modules that PyTorch has no

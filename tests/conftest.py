@@ -16,7 +16,7 @@ from dropout_ext._core import torch_private  # noqa: E402
 from dropout_ext._core.layout import layout_of  # noqa: E402
 from dropout_ext._ops import noise, quick_noise  # noqa: E402
 
-from .native import sanitized  # noqa: E402
+from .native import sanitized, standin  # noqa: E402
 
 settings.register_profile(
     "seeded",
@@ -28,7 +28,12 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
-sanitized.install_if_asked()
+if sanitized.VARIABLE in os.environ:
+    sanitized.load_module(os.environ[sanitized.VARIABLE])
+if standin.IS_ACTIVE:
+    import torch._inductor.config
+
+    torch._inductor.config.triton.autotune_pointwise = False  # it would time each kernel in Triton's interpreter
 CPU = backends.cpu_module()
 BACKENDS = ["reference", *(f"cpu-{name}" for name in CPU.supported_instruction_sets()), "triton", "cuda"]
 
@@ -46,7 +51,6 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     if config.getoption("--failures-at-once"):
         config.pluginmanager.register(FailuresAtOnce())
-    config.addinivalue_line("markers", "gpu: uses a GPU if there is one; `make gpu-check` runs these")
 
 
 def pytest_itemcollected(item):
@@ -81,7 +85,17 @@ def device(backend):
 @pytest.fixture
 def interpreted(backend):
     """Triton's interpreter is slow, and truncates casts to bfloat16."""
-    return backend == "triton" and not HAS_GPU
+    return backend == "triton" and (standin.IS_ACTIVE or not HAS_GPU)
+
+
+@pytest.fixture
+def skip_blocks():
+    """A function that makes our CUDA kernels skip this many thread blocks, so that a test can visit a grid's end."""
+    if not standin.IS_ACTIVE:
+        pytest.skip("only the stand-in runtime can skip thread blocks")
+    first = standin.variable("first_block")
+    yield lambda count: setattr(first, "value", count)
+    first.value = 0
 
 
 @pytest.fixture(params=["as installed", "for CPUs only"])

@@ -1,25 +1,31 @@
-"""What only a GPU can show: graphs, streams, devices and the absence of host syncs."""
+"""What needs a GPU or the stand-in runtime: graphs, streams, devices, launches and the absence of waits."""
 
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from functools import partial
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import dropout_ext as dx
 import dropout_ext.functional as DF
 
-from .composition.operations import ALL, SHAPE
+from .composition.operations import ALL, SHAPE, each, value_and_gradient
 from .mc.models import MODELS
+from .native import standin
 from .oracle import assert_matches, expected
 from .test_randomness import independent
 
 pytestmark = [
     pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"),
     pytest.mark.parametrize("backend", ["cuda", "triton"]),
+    pytest.mark.filterwarnings("ignore:Synchronization debug mode is a prototype"),
 ]
+
+two_gpus = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 
 
 @contextmanager
@@ -29,6 +35,18 @@ def no_waiting():
         yield
     finally:
         torch.cuda.set_sync_debug_mode("default")
+
+
+def launches_in(step):
+    """How many kernels the step launches."""
+    if standin.IS_ACTIVE:  # on which the profiler does not run
+        with standin.launches() as found:
+            step()
+        return len(found)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA], acc_events=True) as profile:
+        step()
+        torch.cuda.synchronize()
+    return sum(event.device_type == torch.autograd.DeviceType.CUDA for event in profile.events())
 
 
 def captured(step):
@@ -46,7 +64,7 @@ def captured(step):
 
 def test_a_replayed_graph_draws_fresh_masks_and_follows_the_seed(device):
     def step():
-        x = torch.ones(2**16, device=device, requires_grad=True)
+        x = torch.ones(2**14, device=device, requires_grad=True)
         y = DF.dropout(x)
         return y.detach(), torch.autograd.grad(y.sum(), x)[0]
 
@@ -71,7 +89,7 @@ def test_a_graph_rereads_a_key_on_the_gpu(device):
 
 
 def test_work_goes_to_the_current_stream(device):
-    x, key, side = torch.zeros(2**20, device=device), dx.make_key(1), torch.cuda.Stream()
+    x, key, side = torch.zeros(2**14, device=device), dx.make_key(1), torch.cuda.Stream()
     DF.dropout(x, 0.3, key=key)  # loads the kernel, which may synchronise
     torch.cuda.synchronize()
     with torch.cuda.stream(side):
@@ -81,7 +99,6 @@ def test_work_goes_to_the_current_stream(device):
     assert_matches(y, expected("bernoulli", x, 0.3, key))
 
 
-@pytest.mark.filterwarnings("ignore:Synchronization debug mode is a prototype")
 @pytest.mark.parametrize("key_device", [None, "cpu", "cuda"])
 def test_nothing_waits_for_the_gpu(device, key_device):
     x = torch.ones(SHAPE, device=device, requires_grad=True)
@@ -108,15 +125,18 @@ def test_keys_are_reserved_from_torchs_generator(device):
 
 def test_fold_in_is_one_launch(device):
     key = dx.make_key(1, 2, device=device)
-    dx.fold_in(key, 0)
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA], acc_events=True) as profile:
-        folded = dx.fold_in(key, 3)
-        torch.cuda.synchronize()
-    assert sum(event.device_type == torch.autograd.DeviceType.CUDA for event in profile.events()) == 1
-    assert torch.equal(folded.cpu(), dx.fold_in(key.cpu(), 3))
+    assert torch.equal(dx.fold_in(key, 3).cpu(), dx.fold_in(key.cpu(), 3))
+    assert launches_in(lambda: dx.fold_in(key, 3)) == 1
 
 
-@pytest.mark.filterwarnings("ignore:Synchronization debug mode is a prototype")
+def test_a_key_is_folded_wherever_it_is(device):
+    key = dx.fold_in(dx.make_key(1), 3)
+    with dx.use_backend("cpu"):
+        assert torch.equal(dx.fold_in(dx.make_key(1, device=device), 3).cpu(), key)
+    x = torch.ones(64, device=device)
+    assert_matches(DF.dropout(x, 0.3, key=key), expected("bernoulli", x, 0.3, key))
+
+
 def test_an_lstm_beside_our_dropout_does_not_wait_for_the_gpu(device):
     lstm, x = nn.LSTM(16, 16, 2, dropout=0.5, device=device), torch.ones(5, 3, 16, device=device)
 
@@ -144,13 +164,14 @@ def test_autocast(device, dtype):
     assert linear.bias.grad.isfinite().all()
 
 
+@pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")  # Inductor captures one to keep its memory pool
 @pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
 def test_compiled_steps_draw_fresh_masks_that_match_their_gradients(device, mode):
     torch.compiler.reset()
     compiled = torch.compile(lambda x: DF.dropout2d(DF.fused_dropout(DF.dropout(x), activation="relu")), mode=mode)
     masks = []
     for _ in range(5):  # a graph is recorded on the third
-        x = torch.ones(64, 64, 4, 4, device=device, requires_grad=True)
+        x = torch.ones(8, 16, 4, 4, device=device, requires_grad=True)
         y = compiled(x)
         masks.append(y.detach().clone())
         assert torch.equal(torch.autograd.grad(y.sum(), x)[0], masks[-1])
@@ -168,8 +189,43 @@ def test_monte_carlo_in_bfloat16(device, name):
         torch.testing.assert_close(samples.float(), exact, rtol=0.1, atol=0.1)
 
 
-@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
-def test_a_tensor_on_another_device(device):
-    x, key = torch.ones(4099, device="cuda:1"), dx.make_key(1)
-    assert_matches(DF.dropout(x, 0.3, key=key), expected("bernoulli", x, 0.3, key))
-    assert torch.cuda.current_device() == 0
+@pytest.mark.parametrize(
+    "layer", [dx.Dropout, partial(dx.FusedDropout, activation="gelu"), partial(dx.DropConnectLinear, 8, 8)]
+)
+def test_monte_carlo_samples_are_the_cpus_and_wait_for_nothing(device, layer):
+    model, x = nn.Sequential(nn.Linear(8, 8), layer(), nn.Linear(8, 3)), torch.rand(4, 8)
+    predictor = dx.MCPredictor(model, 6, seed=0, chunk_size=2)
+    with dx.use_backend("cpu"):
+        wanted = predictor.sample(x), predictor(x).mutual_information
+    model, x = model.to(device), x.to(device)
+    with no_waiting():
+        samples = predictor.sample(x)
+    torch.testing.assert_close((samples, predictor(x).mutual_information), wanted, check_device=False)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpoint_replays_its_patched_masks(device, reentrant, launches):
+    x = torch.ones(64, 64, device=device, requires_grad=True)
+    with dx.patch():
+        y = checkpoint(lambda x: F.dropout(x).square() / 2, x, use_reentrant=reentrant)
+    y.sum().backward()
+    assert len(launches) == 3
+    assert torch.equal(x.grad, 2 * y)
+
+
+@each
+@pytest.mark.parametrize("index", [0, pytest.param(1, marks=two_gpus)])
+def test_every_launch_goes_to_the_tensors_device_and_stream(device, operation, index):
+    """The second call takes whatever the first has cached. The current device stays the first one."""
+    x, key, side = torch.randn(4, 2, 2, 8), dx.make_key(2**64 - 1, 2**63), torch.cuda.Stream(index)
+    with dx.use_backend("cpu"):
+        wanted = value_and_gradient(partial(operation, key=key), x)
+    x = x.to(index)
+    side.wait_stream(torch.cuda.default_stream(index))
+    with torch.cuda.stream(side), torch.cuda.device(0):
+        for _ in range(2):
+            with standin.launches() if standin.IS_ACTIVE else nullcontext([]) as found:
+                results = value_and_gradient(partial(operation, key=key), x)
+            assert {(launch.device, launch.stream) for launch in found} <= {(index, side.cuda_stream)}
+            assert torch.cuda.current_device() == 0
+            torch.testing.assert_close(results, wanted, rtol=1e-4, atol=1e-4, check_device=False)

@@ -8,13 +8,14 @@ import torch
 import dropout_ext as dx
 import dropout_ext.functional as DF
 
+from .native import standin
 from .oracle import expected
 
 SIZE = 2**32 + 4099
 
 
 def test_the_far_end_continues_the_stream(backend, device, interpreted):
-    if interpreted or backend in ("reference", "cpu-baseline"):
+    if interpreted or standin.IS_ACTIVE or backend in ("reference", "cpu-baseline"):
         pytest.skip("too slow at this size")
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     if (torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else memory) < 4 * SIZE:

@@ -1,17 +1,13 @@
-// Starts a kernel: a struct with kThreads and operator()(block, thread). Threads share nothing, so the tests
-// can define DX_HOST_LAUNCH as a header that runs them one by one.
+// Starts a kernel: a struct with kThreads and operator()(block, thread). Threads share nothing, so the tests'
+// stand-in runtime can run them one by one.
 #pragma once
+
+#include <cuda_runtime.h>
 
 #include <stdexcept>
 #include <string>
 
 #include "kernels.h"
-
-#ifdef DX_HOST_LAUNCH
-#include DX_HOST_LAUNCH
-#else
-
-#include <cuda_runtime.h>
 
 namespace dx::cuda {
 
@@ -43,10 +39,13 @@ __global__ void run(const __grid_constant__ Kernel kernel) {
 }
 
 template <class Kernel>
-void start(const Kernel& kernel, uint32_t blocks, Queue queue) {
+void launch(const Kernel& kernel, int64_t blocks, Queue queue) {
+  if (blocks > INT32_MAX) {
+    throw std::length_error("the call needs " + std::to_string(blocks) + " thread blocks; the limit is 2^31 - 1");
+  }
   const DeviceGuard guard(queue.device);
   void* arguments[] = {const_cast<Kernel*>(&kernel)};
-  check(cudaLaunchKernel(reinterpret_cast<const void*>(run<Kernel>), blocks, Kernel::kThreads, arguments, 0,
+  check(cudaLaunchKernel(reinterpret_cast<const void*>(run<Kernel>), uint32_t(blocks), Kernel::kThreads, arguments, 0,
                          reinterpret_cast<cudaStream_t>(queue.stream)));
 }
 
@@ -55,20 +54,6 @@ void check_runs_on(int device) {
   const DeviceGuard guard(device);
   cudaFuncAttributes attributes;
   check(cudaFuncGetAttributes(&attributes, reinterpret_cast<const void*>(run<Kernel>)));
-}
-
-}  // namespace dx::cuda
-
-#endif
-
-namespace dx::cuda {
-
-template <class Kernel>
-void launch(const Kernel& kernel, int64_t blocks, Queue queue) {
-  if (blocks > INT32_MAX) {
-    throw std::length_error("the call needs " + std::to_string(blocks) + " thread blocks; the limit is 2^31 - 1");
-  }
-  start(kernel, uint32_t(blocks), queue);
 }
 
 }  // namespace dx::cuda

@@ -9,12 +9,8 @@ namespace {
 // PyTorch's current stream on the tensor's device.
 cuda::Queue queue_for(const Tensor& first) {
   void* stream = nullptr;
-#ifdef DX_HOST_LAUNCH
-  first.require_device(dlpack::kCpu);
-#else
   first.require_device(dlpack::kCuda);
   if (Torch::loaded->table->current_stream(dlpack::kCuda, first.device_index(), &stream)) throw py::error_already_set();
-#endif
   return {first.device_index(), uintptr_t(stream)};
 }
 

@@ -91,8 +91,9 @@ def key_beside(x: Tensor, key: Tensor, samples: tuple[int, ...] = ()) -> Key:
     return key.tolist() if key.is_cpu and key.dim() == 1 else moved(key, x.device).contiguous()
 
 
-def moved(words: Tensor, device: torch.device) -> Tensor:
-    """``words.to(device)``, without waiting for a GPU that they go to."""
+def moved(words: Key | int, device: torch.device) -> Tensor:
+    """The words as a tensor on this device, without waiting for a GPU that they go to."""
+    words = words if isinstance(words, Tensor) else torch.tensor(words, device="cpu")
     # A clone is never pinned, so CUDA has read it by the time the call returns. A graph would read it too late.
     if words.is_cpu and device.type == "cuda" and not torch.cuda.is_current_stream_capturing():
         return words.clone().to(device, non_blocking=True)

@@ -6,7 +6,7 @@ draw the same key, run the same `launch`, and record the same autograd node.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, is_grad_enabled
@@ -17,8 +17,6 @@ from .checks import check_storage
 from .keys import draw_key, draw_key_tensor, key_beside, library
 from .torch_private import is_plain, is_plain_tensor
 
-Whole = TypeVar("Whole", bound=Callable[..., Any])
-
 # Every operator, by the name that the dispatcher gives it.
 OPERATORS: dict[Any, "Primitive"] = {}
 KEPT_WHOLE: list[Callable[..., Any]] = [draw_key_tensor]
@@ -26,7 +24,7 @@ KEPT_WHOLE: list[Callable[..., Any]] = [draw_key_tensor]
 ON_FAKE: list[Callable[[], None]] = []
 
 
-def kept_whole(function: Whole) -> Whole:
+def kept_whole[Whole: Callable[..., Any]](function: Whole) -> Whole:
     """Makes Dynamo put calls of the function in its graph without looking inside. Ask `is_compiled` before each."""
     KEPT_WHOLE.append(function)
     return function

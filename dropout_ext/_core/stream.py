@@ -4,7 +4,6 @@ Unsigned words are held in int64, whose arithmetic wraps.
 """
 
 import math
-from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -13,10 +12,8 @@ from .noise_kinds import GAUSSIAN, UNIFORM
 
 _LOW = 0xFFFFFFFF
 
-Word = TypeVar("Word", int, Tensor)
 
-
-def philox(seed: Word, offset: Word, block: Word) -> tuple[Word, Word, Word, Word]:
+def philox[Word: (int, Tensor)](seed: Word, offset: Word, block: Word) -> tuple[Word, Word, Word, Word]:
     """The four 32-bit words of a block: Philox4x32-10, on Python integers or on tensors that broadcast."""
     k0, k1 = seed & _LOW, (seed >> 32) & _LOW
     c0, c1, c2, c3 = offset & _LOW, (offset >> 32) & _LOW, block & _LOW, (block >> 32) & _LOW
@@ -28,7 +25,7 @@ def philox(seed: Word, offset: Word, block: Word) -> tuple[Word, Word, Word, Wor
     return c0, c1, c2, c3
 
 
-def folded(seed: Word, offset: Word, n: Word) -> tuple[Word, Word]:
+def folded[Word: (int, Tensor)](seed: Word, offset: Word, n: Word) -> tuple[Word, Word]:
     """The key that block 2^63 + n spells."""
     w0, w1, w2, w3 = philox(seed, offset, n | -(2**63))
     return w0 | (w1 << 32), w2 | (w3 << 32)

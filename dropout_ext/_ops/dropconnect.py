@@ -20,7 +20,7 @@ from torch import Tensor
 
 from .._core import stream
 from .._core.checks import check_supported, sum_dtype, why_unsupported
-from .._core.keys import Key, key_beside
+from .._core.keys import Key, key_beside, moved
 from .._core.layout import layout_of
 from .._core.noise_kinds import BERNOULLI, Noise, noise_of
 from .._core.primitive import Primitive, batch_first
@@ -103,7 +103,7 @@ def _reference_masks(
     key: Key, noise: Noise, like: Tensor, columns: int, outputs: int
 ) -> Iterator[tuple[slice, Tensor]]:
     """Runs of the rows of ``like``, and their masks of shape (rows, out, in + 1)."""
-    key, width = torch.as_tensor(key, device=like.device), 8 * _row_blocks(columns)
+    key, width = moved(key, like.device), 8 * _row_blocks(columns)
     per_row = outputs * width
     step = max(1, _MASK_ELEMENTS // max(1, per_row))
     for first in range(0, len(like), step):

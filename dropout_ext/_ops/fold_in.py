@@ -31,7 +31,7 @@ class FoldIn(Primitive):
             return out
         if key.is_cpu and key.dim() == 1:
             return make_key(*stream.folded(*key.tolist(), int(n)), device="cpu")  # type: ignore[call-arg]
-        return torch.stack(stream.folded(key[..., 0], key[..., 1], torch.as_tensor(n, device=key.device)), -1)
+        return torch.stack(stream.folded(key[..., 0], key[..., 1], moved(n, key.device)), -1)
 
     def fake(self, key: Tensor, n: Tensor | int) -> Tensor:
         return key.new_empty(key.shape)

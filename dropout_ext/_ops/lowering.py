@@ -10,7 +10,7 @@ import math
 from collections.abc import Callable, Sequence
 from functools import reduce
 from operator import or_
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 
@@ -28,8 +28,8 @@ inductor = inductor_names()
 ops = inductor.ops
 
 # A tensor, or the value of one element, in Inductor's representation.
-Node: TypeAlias = Any
-Value: TypeAlias = Any
+type Node = Any
+type Value = Any
 Index = Sequence[Any]
 Mask = Callable[[Index], Value]
 
@@ -86,6 +86,11 @@ def _index(expression: Any) -> _Word:
     return _cast(ops.index_expr(expression, torch.int64))
 
 
+def _wide(expression: Any) -> _Word:
+    """An index or a size for 64-bit arithmetic. Inductor would fold sums and products back into a 32-bit index."""
+    return _index(expression) | 0 if getattr(expression, "free_symbols", None) else _word(int(expression))
+
+
 def _counted_dims(walk: Walk) -> list[int]:
     return [dim for dim in walk.order[walk.sampled :] if dim not in walk.shared]
 
@@ -98,10 +103,11 @@ def _position(index: Index, shape: Index, walk: Walk) -> _Word:
     """The number of an element's noise value."""
     if walk.window:
         shape, start = walk.window[: len(shape)], walk.window[len(shape) :]
-        index = [i + first for i, first in zip(index, start, strict=True)]
         # Inductor chooses the width of its indices by the tensors that it sees, and the whole one may need more.
         if not inductor.is_known_at_most(math.prod(shape), 2**31 - 1):
-            return _flat([_index(i) for i in index], [_index(size) for size in shape], _counted_dims(walk), _word(0))
+            words = [_wide(i) + _wide(first) for i, first in zip(index, start, strict=True)]
+            return _flat(words, [_wide(size) for size in shape], _counted_dims(walk), _word(0))
+        index = [i + first for i, first in zip(index, start, strict=True)]
     return _index(_flat(index, shape, _counted_dims(walk)))
 
 

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from .._core import stream
 from .._core.checks import DTYPES, check_supported, sum_dtype
-from .._core.keys import Key, key_beside
+from .._core.keys import Key, key_beside, moved
 from .._core.layout import Dims, Layout, Walk, empty_in_order, fits, layout_of, mask_shape
 from .._core.noise_kinds import Noise, gradient_kind, noise_of
 from .._core.primitive import Primitive, batch_first
@@ -67,9 +67,7 @@ def write_noise(x: Tensor, key: Key, noise: Noise, layout: Layout, out: Tensor |
             kernel.run(laid_out_for(kernel, x, layout), out, key, noise, geometry, None)
         return out
     if kernel is None:
-        return _apply_values(
-            x, _reference_values(x.shape, torch.as_tensor(key, device=x.device), noise, walk), noise, out
-        )
+        return _apply_values(x, _reference_values(x.shape, moved(key, x.device), noise, walk), noise, out)
     # Shared dimensions alternate with others, so the kernel draws the small mask and PyTorch broadcasts it.
     zeros = x.new_zeros(mask_shape(x.shape, walk), dtype=torch.float32)
     z = write_noise(zeros, key, noise._replace(**_VALUES_ALONE), layout_of(zeros.shape, *walk))  # type: ignore[arg-type]

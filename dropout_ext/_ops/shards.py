@@ -6,7 +6,7 @@ Nothing here imports ``torch.distributed.tensor``: whoever has a DTensor has don
 
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,8 +15,8 @@ from .._core.checks import DTYPES
 from .._core.layout import Dims
 from .._core.torch_private import dtensor_like, is_plain
 
-DTensor: TypeAlias = Any
-Placement: TypeAlias = Any
+type DTensor = Any
+type Placement = Any
 
 _MODULE = "torch.distributed.tensor"
 

@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable
 from functools import update_wrapper
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
@@ -11,8 +11,6 @@ from torch.overrides import handle_torch_function, has_torch_function_unary
 
 from .._core.torch_private import never_compiled
 from .._ops.quick_noise import SharedDims, quick_noise
-
-Function = TypeVar("Function", bound=Callable[..., Any])
 
 RATES = ("p", "std", "dropout_p")
 
@@ -55,13 +53,15 @@ def _named_like(function: Callable[..., Any], wrapper: Callable[..., Any]) -> An
     return update_wrapper(wrapper, function)
 
 
-def overridable(function: Function) -> Function:
+def overridable[Function: Callable[..., Any]](function: Function) -> Function:
     """Lets tensor subclasses, FX proxies and torch function modes see the call, as PyTorch's functions do."""
     public: Any = _checked(function, lambda: public)
     return cast(Function, public)
 
 
-def overridable_noise(kind: str, shared_dims: SharedDims) -> Callable[[Function], Function]:
+def overridable_noise[Function: Callable[..., Any]](
+    kind: str, shared_dims: SharedDims
+) -> Callable[[Function], Function]:
     """`overridable` for a function of ``(input, p, training, inplace)``, which tries `quick_noise` first."""
 
     def decorate(function: Function) -> Function:

@@ -95,14 +95,15 @@ def _process(
     if DISTRIBUTION == BERNOULLI:
         scale, addend = tl.where(z, gain + gain_z, gain), tl.where(z, shift + shift_z, shift)
     else:
-        scale, addend = gain + gain_z * z, shift + shift_z * z
+        z = z.to(gain.dtype)
+        scale, addend = tl.fma(z, gain_z, gain), tl.fma(z, shift_z, shift)
     value, slope = activate(x, ACTIVATION)
     if BACKWARD:
         result = second * scale * slope
     elif other is not None:
-        result = value * scale + second
+        result = tl.fma(value, scale, second)
     else:
-        result = value * scale + addend
+        result = tl.fma(value, scale, addend)
     tl.store(out_start + first + column, result.to(out_start.dtype.element_ty), live)
 
 

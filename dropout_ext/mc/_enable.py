@@ -1,6 +1,6 @@
 """Dropout on and all else in eval mode, for a sampling loop of your own."""
 
-from typing import Any, TypeVar
+from typing import Any
 
 from torch import nn
 
@@ -8,8 +8,6 @@ from ..modules._extra import DropPath, GaussianNoise
 from ..modules._held_rates import HoldsRates
 from ._sites.passes import DROPOUT_LAYERS, Call
 from ._sites.search import search
-
-Model = TypeVar("Model", bound=nn.Module)
 
 
 def _known(model: nn.Module) -> set[nn.Module]:
@@ -27,7 +25,7 @@ def dropout_switches(call: Call) -> set[nn.Module] | None:
     return found - {call.modules[name] for name in call.left_in_eval or ()}
 
 
-def enable_dropout_only(model: Model, /, *example_args: Any, **example_kwargs: Any) -> Model:
+def enable_dropout_only[Model: nn.Module](model: Model, /, *example_args: Any, **example_kwargs: Any) -> Model:
     """Puts the model in eval mode, except for the modules that switch dropout on. ``model.eval()`` undoes it.
 
     Without example inputs it knows PyTorch's dropout modules, ours, ``MultiheadAttention``, RNNs and encoder layers.

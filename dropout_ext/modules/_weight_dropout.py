@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Iterator, MutableMapping, Sequence
 from functools import cache
 from types import MethodType
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -19,8 +19,6 @@ from .._core.torch_private import children_of
 from ._held_rates import rate_in
 from ._noisy_weights import OUT_PROJ_REFUSAL, NoisyWeights
 from ._stand_in import make_stand_in, stand_in_class, unparametrized_class
-
-Layer = TypeVar("Layer", bound=nn.Module)
 
 # These have no forward, or one that would run the holders of the rates as if they were layers.
 _CONTAINERS = nn.Sequential, nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict
@@ -252,7 +250,7 @@ def _check_weights(layer: nn.Module, names: list[str], shared_dims: Sequence[int
     return weights
 
 
-def weight_dropout(
+def weight_dropout[Layer: nn.Module](
     layer: Layer, names: str | Sequence[str] = "weight", p: float = 0.5, *, shared_dims: Sequence[int] = ()
 ) -> Layer:
     """Makes an existing layer apply dropout to its weights in training, with one mask for each call.

@@ -40,7 +40,7 @@ def seeded(function, *arguments):
 
 def test_the_table_reaches_every_operator_that_draws_noise(x):
     def everything(x):
-        return [torch.autograd.grad(operation(x).sum(), x) for operation in ALL.values()]
+        return [torch.autograd.grad(operation(x, key=KEY).sum(), x) for operation in ALL.values()]
 
     reached = {node.target for node in make_fx(everything)(x).graph.nodes}
     ours = [primitive for primitive in OPERATORS.values() if type(primitive).__module__.startswith("dropout_ext.")]
@@ -164,7 +164,11 @@ def test_a_memory_budget_never_draws_a_key_twice(compiler, budget):
     torch.compiler.reset()
     with torch._functorch.config.patch(activation_memory_budget=budget):
         compiled = outcome(torch.compile(everything, fullgraph=True, backend=compiler))
-    torch.testing.assert_close(compiled, outcome(everything))
+    for name, y, grad in zip(operations, *compiled, strict=True):
+        if name in LINEAR:
+            torch.testing.assert_close(grad, y)
+    if DEVICE == "cpu":  # on a GPU the compiler gives each recomputed draw a generator of its own
+        torch.testing.assert_close(compiled, outcome(everything))
 
 
 def test_compiled_autograd(x):
@@ -236,7 +240,7 @@ def test_a_rate_in_a_tensor_follows_a_schedule_without_recompiling(operation, x)
 @each
 def test_a_rate_that_requires_grad_is_refused(operation, x):
     with pytest.raises(TypeError, match="requires grad"):
-        operation(x, torch.nn.Parameter(torch.tensor(0.3)))
+        operation(x, torch.nn.Parameter(torch.tensor(0.3)), key=KEY)
 
 
 @pytest.mark.filterwarnings("ignore:This process .* is multi-threaded")

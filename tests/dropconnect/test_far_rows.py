@@ -1,4 +1,4 @@
-"""The last thread block of CUDA grids whose masks lie past Philox block 2^32, run on the host."""
+"""The last thread block of CUDA grids whose masks lie past Philox block 2^32, on the stand-in."""
 
 import pytest
 import torch
@@ -12,15 +12,14 @@ THREADS, ROWS_A_THREAD = 128, 4
 
 
 @pytest.mark.parametrize("backend", ["cuda"])
-def test_the_last_rows(device, monkeypatch):
-    if device.type != "cpu":
-        pytest.skip("for the host build")
-    x, weight, grad_out = torch.empty(ROWS, COLUMNS), torch.randn(OUTPUTS, COLUMNS), torch.empty(ROWS, OUTPUTS)
+def test_the_last_rows(device, skip_blocks):
+    x, grad_out = torch.empty(ROWS, COLUMNS, device=device), torch.empty(ROWS, OUTPUTS, device=device)
+    weight = torch.randn(OUTPUTS, COLUMNS, device=device)
     x[-1], grad_out[-1] = torch.randn(COLUMNS), torch.randn(OUTPUTS)
-    masked = 2 * weight * kept(KEY, 0.5, OUTPUTS, 1024, first=(ROWS - 1) * OUTPUTS * 1024)[:, :COLUMNS]
+    masked = 2 * weight * kept(KEY, 0.5, OUTPUTS, 1024, first=(ROWS - 1) * OUTPUTS * 1024)[:, :COLUMNS].to(device)
 
-    monkeypatch.setenv("FIRST_BLOCK", str(ROWS // ROWS_A_THREAD * OUTPUTS // THREADS - 1))
+    skip_blocks(ROWS // ROWS_A_THREAD * OUTPUTS // THREADS - 1)
     out = DF.dropconnect_linear(x.requires_grad_(), weight, key=KEY)
     torch.testing.assert_close(out[-1, -THREADS:], masked[-THREADS:] @ x[-1], rtol=0, atol=1e-3)
-    monkeypatch.setenv("FIRST_BLOCK", str(ROWS // ROWS_A_THREAD - 1))
+    skip_blocks(ROWS // ROWS_A_THREAD - 1)
     torch.testing.assert_close(torch.autograd.grad(out, x, grad_out)[0][-1], grad_out[-1] @ masked, rtol=0, atol=1e-3)

@@ -1,6 +1,4 @@
-"""The last blocks of CUDA grids with more than 2^32 elements, run on the host. The rest is never touched."""
-
-import mmap
+"""The last blocks of CUDA grids with more than 2^32 elements, on the stand-in. The rest is never touched."""
 
 import pytest
 import torch
@@ -12,21 +10,17 @@ from ..oracle import apply, assert_matches, expected
 
 KEY = dx.make_key(1, 2)
 TILE = 4096  # bfloat16 elements in a thread block
-MAP_NORESERVE = 0x4000
 
 pytestmark = pytest.mark.parametrize("backend", ["cuda"])
 
 
 @pytest.fixture
-def last_blocks(device, monkeypatch):
+def last_blocks(device, skip_blocks):
     """A tensor of this many elements, and where the part that the kernel will visit starts."""
-    if device.type != "cpu":
-        pytest.skip("for the host build; a GPU runs the whole grid in test_huge.py")
 
     def make(size):
-        memory = mmap.mmap(-1, 2 * size, flags=mmap.MAP_PRIVATE | MAP_NORESERVE)
-        x = torch.frombuffer(memory, dtype=torch.bfloat16)
-        monkeypatch.setenv("FIRST_BLOCK", str(size // TILE - 2))
+        x = torch.empty(size, dtype=torch.bfloat16, device=device)
+        skip_blocks(size // TILE - 2)
         start = (size // TILE - 2) * TILE
         x[start:] = 1
         return x, start

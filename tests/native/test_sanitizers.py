@@ -1,19 +1,19 @@
-"""Runs the kernel tests again under AddressSanitizer and UBSan: the CPU kernels, and the CUDA kernels on the host."""
+"""Runs the kernel tests again under AddressSanitizer and UBSan: the CPU's, and CUDA's on the stand-in."""
 
 import os
-import re
-import shutil
 import subprocess
 import sys
 import sysconfig
-from pathlib import Path
 
-import pybind11
 import pytest
 
 from .sanitized import VARIABLE
+from .standin import launch
+from .standin.launch import ROOT
+from .test_standin import needs_standin, passed_tests
 
-ROOT = Path(__file__).parents[2]
+pytestmark = pytest.mark.slow
+
 # Kept between runs, so that ninja rebuilds only what changed.
 FOLDER = ROOT / "build/sanitized"
 FLAGS = ["-O1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
@@ -31,38 +31,25 @@ TESTS = [
 ]
 
 
-def run_tests(modules, backend):
+def run_tests(environment, selection):
     # libstdc++ too, or ASan cannot find __cxa_throw in a program that starts without C++.
     runtimes = [subprocess.getoutput(f"g++ -print-file-name={name}") for name in ("libasan.so", "libstdc++.so")]
-    environment = os.environ | {
-        VARIABLE: str(modules),
-        "LD_PRELOAD": " ".join(runtimes),
+    environment = environment | {
+        "LD_PRELOAD": " ".join([*runtimes, environment.get("LD_PRELOAD", "")]),
         "ASAN_OPTIONS": "detect_leaks=0:malloc_context_size=0",
-        "CUDA_VISIBLE_DEVICES": "",
     }
-    command = [sys.executable, "-m", "pytest", "-q", "-s", "-p", "no:cacheprovider", "-k", backend, *TESTS]
-    result = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
-    assert result.returncode == 0, result.stdout[-4000:] + result.stderr[:4000]
-    assert int(re.search(r"(\d+) passed", result.stdout)[1]) > 100
+    assert passed_tests(environment, "-s", "-k", selection, *TESTS) > 100
 
 
 def test_cpu_kernels():
     build = ["build_ext", "--build-lib", FOLDER / "cpu", "--build-temp", FOLDER / "objects"]
     environment = os.environ | {"CXX": "g++", "CXXFLAGS": " ".join(FLAGS), "NVCC": ""}
     subprocess.run([sys.executable, "setup.py", "-q", *build], cwd=ROOT, env=environment, check=True)
-    run_tests(FOLDER / "cpu", "cpu-")
+    module = FOLDER / f"cpu/dropout_ext/_cpu{sysconfig.get_config_var('EXT_SUFFIX')}"
+    run_tests(os.environ | {VARIABLE: str(module), "CUDA_VISIBLE_DEVICES": ""}, "cpu-")
 
 
-@pytest.mark.skipif(not shutil.which("nvcc"), reason="the kernels need the headers that come with nvcc")
-def test_cuda_kernels_on_the_host():
-    settings = subprocess.getoutput("nvcc --dryrun -c any.cu")
-    toolkit = re.search(r'INCLUDES="-I([^"]+)"', settings)[1]
-    includes = [f"-isystem{path}" for path in (toolkit, pybind11.get_include(), sysconfig.get_path("include"))]
-    launch = f'-DDX_HOST_LAUNCH="{Path(__file__).parent}/host_launch.h"'
-    compiler = ["g++", "-std=c++17", "-fPIC", "-fno-strict-aliasing", *includes, launch]
-    (FOLDER / "cuda/dropout_ext").mkdir(parents=True, exist_ok=True)
-    binding, module = FOLDER / "cuda/binding.o", FOLDER / "cuda/dropout_ext/_cuda.so"
-    subprocess.run([*compiler, "-c", ROOT / "csrc/cuda/module.cpp", "-o", binding], check=True)
-    sources = ROOT.glob("csrc/cuda/*.cu")
-    subprocess.run([*compiler, *FLAGS, "-shared", binding, "-xc++", *sources, "-o", module], check=True)
-    run_tests(FOLDER / "cuda", "cuda")
+@needs_standin
+def test_cuda_kernels_on_the_standin():
+    # Without the caching allocator each tensor is an allocation of its own, so overruns are seen.
+    run_tests(launch.environment(sanitize=FLAGS) | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}, "cuda")

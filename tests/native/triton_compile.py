@@ -135,6 +135,7 @@ def main(folder):
 
     def compile_only(self, *args, warmup, **kwargs):
         assert len(kwargs["grid"]) == 1
+        assert kwargs["enable_fp_fusion"]  # or Triton 3.9 warns, and 3.10 leaves FMA out
         kernel = run(self, *args, warmup=True, **kwargs)
         compiled[kernel.hash] = kernel
         return kernel

@@ -26,7 +26,7 @@ def block(x):
 
 
 def rerun(function, x, state):
-    with torch.random.fork_rng(), torch.enable_grad():
+    with torch.random.fork_rng([0] if DEVICE == "cuda" else []), torch.enable_grad():
         generators.set_rng_state(state)
         return function(x)
 

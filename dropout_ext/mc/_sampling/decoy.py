@@ -4,6 +4,7 @@ A PyTorch that was built without GPU support cannot take a tensor's storage away
 sparse file instead. Linux gives that file its first page when any code reads or writes it, from any thread.
 """
 
+import ctypes
 import mmap
 import os
 import weakref
@@ -14,11 +15,12 @@ from torch import Tensor
 from ..._core import torch_private
 
 _LEAST_BYTES = 1 << 24
+_CLOSE_ON_EXEC = 1
 
 
 class Decoy:
     def __init__(self) -> None:
-        self._file = os.memfd_create("dropout_ext")
+        self._file = ctypes.CDLL(None).memfd_create(b"dropout_ext", _CLOSE_ON_EXEC)  # some builds of `os` lack it
         weakref.finalize(self, os.close, self._file)
         self._storages: list[torch.UntypedStorage] = []
 
