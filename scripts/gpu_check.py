@@ -3,6 +3,8 @@
 Each of its two parts takes at most eight minutes, and ``--steps`` picks parts or single steps. A step that fails or
 runs out of time does not stop the others. The folder gets summary.md, log.txt and results.zip, which has the
 benchmarks' JSON files. All three are up to date after every step, and log.txt after every line.
+
+Under the tests' stand-in CUDA runtime it is a rehearsal: no step has a time limit, and the times mean nothing.
 """
 
 import argparse
@@ -34,48 +36,47 @@ class Step:
     seconds: float  # at most, and less if the steps before it took more than their share
     command: list[str]
     environment: dict[str, str] = field(default_factory=dict)
+    needs_values: bool = False  # in a rehearsal of any other step, launches do nothing, so it can keep its real sizes
 
 
 def parts(results: str, rehearse: bool) -> dict[str, list[Step]]:
     """The most telling steps come first."""
     python = sys.executable
-    library, device = [python, "-m", "dropout_ext"], ["--device", "cpu" if rehearse else "cuda"]
-    architecture = "90" if rehearse else "{}{}".format(*torch.cuda.get_device_capability())
-    build = [python, "setup.py", "-q", "build_ext"]
-    # A rehearsal leaves the installed module, with all its architectures, as it is.
-    build += ["--build-lib", "build/rehearsal", "--build-temp", "build/rehearsal"] if rehearse else ["--inplace"]
+    library, device = [python, "-m", "dropout_ext"], ["--device", "cuda"]
+    architecture = "{}{}".format(*torch.cuda.get_device_capability())
     # pytest-benchmark aborts under xdist when warnings are errors.
-    pytest = [python, "-m", "pytest", "-q", "--tb=short", "-p", "no:benchmark", "-m", "gpu and not download"]
-    pytest += ["-n", str(min(14, os.cpu_count() or 1)), "--dist", "worksteal", "--failures-at-once"]
+    pytest = [python, "-m", "pytest", "-q", "--tb=short", "--show-capture=no", "-p", "no:benchmark"]
+    pytest += ["-m", "gpu and not download", "-n", str(min(14, os.cpu_count() or 1))]
+    pytest += ["--dist", "worksteal", "--failures-at-once"]
     sanitizer = [] if rehearse else ["compute-sanitizer", "--error-exitcode=1"]
     # Without the caching allocator each tensor is an allocation of its own, so overruns are seen.
     uncached = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
 
     def bench(name: str, *options: str) -> list[str]:
-        tiny = ["--shape", "256", "--pass", "forward"] if rehearse else []
-        return [*library, "bench", *device, "--seconds", "0.03", *options, *tiny, "--json", f"{results}/{name}.json"]
+        return [*library, "bench", *device, "--seconds", "0.03", *options, "--json", f"{results}/{name}.json"]
 
     def script(name: str, *options: str) -> list[str]:
-        return [python, f"benchmarks/{name}.py", *device, "--out", results, *options, *["--quick"] * rehearse]
+        return [python, f"benchmarks/{name}.py", *device, "--out", results, *options]
 
+    build = [python, "setup.py", "-q", "build_ext", "--inplace"]
     building = Step("build", 150, build, {"DROPOUT_EXT_CUDA_ARCHS": architecture})
     headline = "--op", "dropout", "alpha", "fused", "add_norm", "--suite", "gpu"
-    encoder = "--models", "small-encoder" if rehearse else "large-encoder"
+    encoder = "--models", "large-encoder"
     return {
         "first": [
             building,
             Step("info", 30, [*library, "info"]),
             Step("headline", 50, bench("headline", *headline)),
             Step("training", 40, script("models", *encoder)),
-            Step("tests", 200, pytest, {"OMP_NUM_THREADS": "1"}),
-            Step("sanitizer", 120, [*sanitizer, *library, "check"], uncached),
+            Step("tests", 200, pytest, {"OMP_NUM_THREADS": "1"}, needs_values=True),
+            Step("sanitizer", 120, [*sanitizer, *library, "check"], uncached, needs_values=True),
         ],
         "second": [
             building,
             Step("compiled-training", 120, script("models", "--compiled", *encoder)),
             Step("cuda", 130, bench("cuda", "--suite", "gpu", "--compile")),
             Step("triton", 50, bench("triton", "--suite", "gpu", "--backend", "triton")),
-            Step("mc", 80, script("mc", "--without", "loop")),
+            Step("mc", 80, script("mc", "--without", "loop", *["--quick"] * rehearse), needs_values=True),
             Step("dropconnect", 60, script("dropconnect")),
         ],
     }
@@ -92,7 +93,9 @@ def run(step: Step, seconds: float | None, log: IO[str]) -> str:
         return "no time left"
     if not shutil.which(step.command[0]):
         return f"{step.command[0]} not found"
-    environment = os.environ | {"PYTHONPATH": str(ROOT), "PYTHONUNBUFFERED": "1"} | step.environment
+    paths = os.pathsep.join([str(ROOT), *filter(None, [os.environ.get("PYTHONPATH")])])
+    environment = os.environ | {"PYTHONPATH": paths, "PYTHONUNBUFFERED": "1"} | step.environment
+    environment["STANDIN_COMPUTES"] = str(int(step.needs_values))
     output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, "errors": "replace"}
     with subprocess.Popen(step.command, cwd=ROOT, env=environment, start_new_session=True, **output) as process:
         reader = threading.Thread(target=copy_lines, args=(process.stdout, log))
@@ -114,15 +117,13 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, default=Path(os.environ.get("OUT", "out")))
     parser.add_argument("--steps", nargs="+", default=["first"], help="first (the default), second, or names of steps")
-    parser.add_argument("--rehearse", action="store_true", help="on the CPU, with Triton's interpreter and tiny sizes")
     options = parser.parse_args()
-    if options.rehearse:
-        os.environ |= {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
-    elif not torch.cuda.is_available():
-        parser.error("PyTorch sees no GPU; `make gpu-rehearsal` runs the same steps on the CPU")
+    if not torch.cuda.is_available():
+        parser.error("PyTorch sees no GPU; `make gpu-rehearsal` runs the same steps on a stand-in")
+    rehearse = "STANDIN_BUILD" in os.environ
 
     with tempfile.TemporaryDirectory() as results:
-        known = parts(results, options.rehearse)
+        known = parts(results, rehearse)
         known |= {step.name: [step] for steps in known.values() for step in steps}
         if unknown := set(options.steps) - known.keys():
             parser.error(f"there is no step {', '.join(sorted(unknown))}; choose from {', '.join(known)}")
@@ -136,7 +137,7 @@ def main() -> int:
                     start = time.monotonic()
                     # A step that is asked for by name gets all the time of a part.
                     seconds = min(PART_SECONDS if step.name == name else step.seconds, deadline - start)
-                    verdicts.add(verdict := run(step, None if options.rehearse else seconds, log))
+                    verdicts.add(verdict := run(step, None if rehearse else seconds, log))
                     summary += f"| {step.name} | {verdict} | {time.monotonic() - start:.0f} |\n"
                     (options.out / "summary.md").write_text(summary)
                     shutil.make_archive(str(options.out / "results"), "zip", results)

@@ -1,72 +1,52 @@
 #!/usr/bin/env bash
-# `make package-check`: installs the committed tree as an sdist, as a wheel built from that, and from its git URL,
-# each in a clean environment outside the checkout, and runs the tests under the oldest and the newest torch.
+# `make package-check`: installs the committed tree in three clean environments outside the checkout, each from another
+# kind of package, and runs the README and the tests in each.
 #
-# It takes about an hour on two cores, and needs uv, which fetches each Python. CPU_TORCH is the arguments that install
-# a torch without Triton.
+# It takes about an hour on two cores. It needs uv, and micromamba for conda-forge's CPU-only torch.
 set -euo pipefail
-CPU_TORCH=${CPU_TORCH:-"torch==2.13.0 --index-url https://download.pytorch.org/whl/cpu"}
 repository=$(git rev-parse --show-toplevel)
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 cd "$work"
-status=0  # failed tests on one torch do not stop those on the next
+status=0  # failed tests in one environment do not stop those in the next
+test_tools=(pytest pytest-xdist hypothesis pybind11 matplotlib scikit-learn torchmetrics)
 
 install() {
-  uv pip install -q --python env "$@"
+  uv pip install -q --python env/bin/python "$@"
 }
 
-# Takes the version of Python, and then what to install.
-fresh_environment() {
-  uv venv -q --clear --python "$1" env
-  install numpy pip "${@:2}"
-}
-
-use_as_a_newcomer() {
-  install --no-cache "$1"
+# The tests are copied away from the Python sources, so that they import the installed package.
+try_package() {
   awk '/^```/ { code = /python/; next } code' source/README.md | env/bin/python -
   env/bin/python -m dropout_ext check
   env/bin/python -m dropout_ext bench --op dropout --shape 512x512
-}
-
-# The tests are copied away from the sources, so that they import the installed package.
-test_package() {
-  use_as_a_newcomer "$1"
-  install pytest pytest-xdist hypothesis pybind11 matplotlib scikit-learn torchmetrics
-  (cd suite && OMP_WAIT_POLICY=passive ../env/bin/pytest -q --tb=short -n 2 --dist loadfile \
-    --ignore tests/native/test_sanitizers.py) || status=1
+  install "${test_tools[@]}"
+  (cd suite && OMP_WAIT_POLICY=passive ../env/bin/python -m pytest -q --tb=short --show-capture=no -n 2 \
+    --dist loadfile --no-loadscope-reorder --ignore tests/native/test_sanitizers.py) || status=1
+  rm -rf env
 }
 
 git clone -q "$repository" source
 mkdir suite
-cp -r source/{tests,docs,examples,benchmarks,README.md,CHANGELOG.md,pyproject.toml} suite
-fresh_environment 3.11 build
-env/bin/python -m build --outdir dist source
+cp -r source/{tests,csrc,docs,examples,benchmarks,README.md,CHANGELOG.md,pyproject.toml} suite
 
-echo "== without a compiler"
+echo "== the wheel, built from the sdist, on Python 3.15 and the newest of everything"
+uv venv -q --python 3.15 env
+install pip numpy build
+env/bin/python -m build --outdir dist source >build.txt
 if CXX=no-such-compiler env/bin/pip wheel --no-deps --no-cache-dir dist/*.tar.gz >refusal.txt 2>&1; then exit 1; fi
 grep "needs a C++17 compiler" refusal.txt
+install dist/*.whl
+try_package
 
-read -ra cpu_torch <<<"$CPU_TORCH"
-echo "== the sdist, without nvcc"
-fresh_environment 3.11 "${cpu_torch[@]}"
-NVCC="" use_as_a_newcomer dist/*.tar.gz
+echo "== the git URL, on the GPU machine's versions"
+uv venv -q --python 3.12 env
+install pip -r source/scripts/gpu_machine.txt
+env/bin/pip install -q --no-cache-dir --ignore-requires-python --no-deps "git+file://$repository"
+try_package
 
-echo "== the git URL"
-fresh_environment 3.11 "${cpu_torch[@]}"
-use_as_a_newcomer "git+file://$repository"
-
-echo "== the wheel on CPU-only torch"
-fresh_environment 3.11 "${cpu_torch[@]}"
-test_package dist/*.whl
-
-for version in 2.11 2.14; do
-  echo "== the wheel on torch $version"
-  fresh_environment 3.11 "torch==$version.*"
-  test_package dist/*.whl
-done
-
-echo "== the sdist on Python 3.13 and the newest torch"
-fresh_environment 3.13 torch
-test_package dist/*.tar.gz
+echo "== the sdist, without nvcc, on a CPU-only torch"
+micromamba create -q -y -p ./env -c conda-forge python=3.14 pytorch-cpu numpy
+NVCC="" install --no-cache dist/*.tar.gz
+try_package
 exit "$status"

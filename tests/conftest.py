@@ -54,8 +54,11 @@ def pytest_configure(config):
 
 
 def pytest_itemcollected(item):
-    if getattr(item, "callspec", None) and item.callspec.params.get("backend") in ("cuda", "triton"):
+    backend = item.callspec.params.get("backend") if hasattr(item, "callspec") else None
+    if backend in ("cuda", "triton"):
         item.add_marker(pytest.mark.gpu)
+    if backend == "triton":
+        item.add_marker(pytest.mark.slow)
 
 
 @pytest.fixture(autouse=True)

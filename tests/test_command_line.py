@@ -26,6 +26,7 @@ def run(*arguments, **environment):
     return subprocess.run(command, env=environment, capture_output=True, text=True)
 
 
+@pytest.mark.slow
 def test_info_gives_reasons_and_follows_the_cap():
     text = run("info", DROPOUT_EXT_ISA="baseline").stdout
     assert "instruction set: baseline" in text
@@ -33,12 +34,14 @@ def test_info_gives_reasons_and_follows_the_cap():
     assert "triton     unavailable: " in text
 
 
+@pytest.mark.slow
 def test_a_misspelt_cap_is_an_error():
     result = run("info", DROPOUT_EXT_ISA="avx3")
     assert result.returncode == 2
     assert "'avx3'" in result.stderr
 
 
+@pytest.mark.slow
 def test_check_passes():
     result = run("check")
     assert result.returncode == 0, result.stdout
@@ -169,7 +172,7 @@ def test_a_file_with_a_byte_order_mark(encoding, tmp_path):
         ("0.25", "NaN", "but is nan"),
         ("0.25", "1" + "0" * 400, "too large"),
         ('"GB/s": 1.0', '"GB/s": null', "'GB/s' has to be a number"),
-        ('{"format"', "[" * 200_000, "recursion"),
+        ('{"format"', "[" * 200_000, "nested too deeply"),
     ],
     ids=lambda text: text[:20],
 )

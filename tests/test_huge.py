@@ -11,6 +11,8 @@ import dropout_ext.functional as DF
 from .native import standin
 from .oracle import expected
 
+pytestmark = pytest.mark.slow
+
 SIZE = 2**32 + 4099
 
 

@@ -158,6 +158,7 @@ class Noisy(torch.utils.data.Dataset):
 
 
 @pytest.mark.filterwarnings("ignore:This process .* is multi-threaded", "ignore:This DataLoader will create")
+@pytest.mark.slow
 def test_forked_dataloader_workers_draw_their_own_masks():
     DF.dropout(torch.ones(2**18))  # starts the OpenMP threads, which a fork leaves behind
     rows = torch.cat(list(torch.utils.data.DataLoader(Noisy(), num_workers=2, timeout=120)))

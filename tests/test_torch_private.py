@@ -144,6 +144,7 @@ assert not failed, failed
 """
 
 
+@pytest.mark.slow
 def test_without_a_name_each_feature_is_right_or_says_what_it_lacks():
     names = re.findall(r'\b_find\("(.*?)"\)', SOURCE.read_text())
     assert len(names) > 30

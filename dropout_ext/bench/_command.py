@@ -3,6 +3,7 @@
 import argparse
 import math
 import os
+from contextlib import suppress
 from pathlib import Path
 
 import torch
@@ -125,7 +126,10 @@ def _loaded(options: argparse.Namespace) -> tuple[dict[str, str], list[Result]]:
 
 def _check_writable(option: str, path: Path) -> None:
     """Finds out before a long run, and without creating anything, whether its output can be saved."""
-    existing = next(each for each in (path, *path.absolute().parents) if each.exists())
+    for existing in (path, *path.absolute().parents):
+        with suppress(FileNotFoundError, NotADirectoryError):  # `exists` would also hide a name that is too long
+            existing.stat()
+            break
     if existing.is_dir() == (existing == path):
         raise ValueError(f"{option} {path}: {existing} is {'a folder' if existing == path else 'not a folder'}")
     if not os.access(existing, os.W_OK):

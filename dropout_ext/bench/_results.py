@@ -123,6 +123,8 @@ def load_results(path: str | Path) -> tuple[dict[str, str], list[Result]]:
         for number, row in enumerate(_entry(saved, "results", list), 1):
             place = f"in result {number}, "
             results.append(_result(row))
-    except (ValueError, OverflowError, RecursionError) as error:
+    except RecursionError:
+        raise ValueError(f"cannot read benchmark results from {path}: its JSON is nested too deeply") from None
+    except (ValueError, OverflowError) as error:
         raise ValueError(f"cannot read benchmark results from {path}: {place}{error}") from None
     return environment, results

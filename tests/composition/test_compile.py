@@ -13,7 +13,7 @@ from ..test_randomness import independent
 from .operations import ALL, LINEAR, SHAPE, value_and_gradient
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.slow]
 
 
 @pytest.fixture(autouse=True)

@@ -21,6 +21,8 @@ from torch.distributed.tensor.placement_types import _StridedShard
 import dropout_ext as dx
 import dropout_ext.functional as DF
 
+pytestmark = pytest.mark.slow
+
 RANKS = 4
 
 

@@ -15,7 +15,7 @@ from .operations import value_and_gradient
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 KEY = dx.make_key(2**64 - 5, 2**63 - 2, device=DEVICE)  # its samples count past the sign bit
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.slow]
 
 noise = torch.ops.dropout_ext.noise.default
 

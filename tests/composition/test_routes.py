@@ -147,6 +147,7 @@ def test_an_input_whose_storage_was_cut_is_an_error(device, operation, keep):
 
 
 @pytest.mark.parametrize(("compiler", "budget"), [("aot_eager", 0.0), ("inductor", 0.0), ("inductor", 0.4)])
+@pytest.mark.slow
 def test_a_memory_budget_never_draws_a_key_twice(compiler, budget):
     operations = (
         ALL if compiler == "aot_eager" else {name: ALL[name] for name in ("dropout", "dropout2d", "fused_relu")}
@@ -171,6 +172,7 @@ def test_a_memory_budget_never_draws_a_key_twice(compiler, budget):
         torch.testing.assert_close(compiled, outcome(everything))
 
 
+@pytest.mark.slow
 def test_compiled_autograd(x):
     def everything(x):
         return sum(operation(x).sum() for operation in ALL.values())
@@ -260,6 +262,7 @@ def test_a_forked_child():
     assert os.waitpid(child, 0)[1] == 0
 
 
+@pytest.mark.slow
 def test_a_forked_child_that_imports_us():
     program = """
 import os, signal, torch

@@ -14,6 +14,8 @@ import dropout_ext as dx
 from .models import branch, mlp
 from .test_statistics import FIELDS
 
+pytestmark = pytest.mark.slow
+
 
 def summary(result):
     return {name: getattr(result, name) for name in FIELDS}

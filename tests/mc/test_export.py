@@ -89,6 +89,7 @@ def test_gradients():
 
 
 @torch.no_grad()
+@pytest.mark.slow
 def test_compiled_saved_and_threaded():
     model, x = mlp()
     predictor = dx.MCPredictor(model, 1000)

@@ -115,6 +115,7 @@ def test_the_sum_of_a_hundred_ones():
 
 
 @pytest.mark.download
+@pytest.mark.slow
 def test_pretrained_distilbert():
     transformers = pytest.importorskip("transformers")
     name = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"

@@ -9,6 +9,8 @@ import pytest
 
 from dropout_ext.bench import load_results
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[2]
 
 

@@ -15,6 +15,8 @@ import dropout_ext.functional as DF
 
 from . import sass
 
+pytestmark = pytest.mark.slow
+
 pytest.importorskip("triton")
 
 

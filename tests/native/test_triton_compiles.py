@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+import sysconfig
 
 import pytest
 import torch
@@ -13,6 +14,8 @@ from . import sass
 pytest.importorskip("triton")
 
 from .triton_compile import CASES, TARGETS
+
+pytestmark = pytest.mark.slow
 
 NOISE_CASES = ["dropout", "float32", "ragged", "gaussian", "gaussian_runs", "uniform", "runs", "rows", "key_tensor"]
 NOISE_CASES += ["huge", "gelu", "gelu_tanh", "relu", "silu", "window"]
@@ -73,10 +76,16 @@ def test_masked_matmuls_use_tensor_cores(compiled, case):
     assert [kernel.count(r"\bHG?MMA") > 0 for kernel in compiled[1][case]] == [True] * 3
 
 
-def test_triton_is_unavailable_without_a_c_compiler(monkeypatch):
+@pytest.mark.parametrize(
+    ("lacking", "message"), [("compiler", "needs a C compiler"), ("headers", "Python's headers"), ("card", "is sm_61")]
+)
+def test_triton_says_what_a_machine_lacks(monkeypatch, tmp_path, lacking, message):
     from dropout_ext.kernels import launcher
 
     monkeypatch.setattr(launcher, "_INTERPRETED", False)
-    monkeypatch.setenv("CC", "no-such-compiler")
-    with pytest.raises(RuntimeError, match="needs a C compiler"):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (6, 1) if lacking == "card" else (7, 0))
+    monkeypatch.setenv("CC", "no-such-compiler" if lacking == "compiler" else "gcc")
+    if lacking == "headers":
+        monkeypatch.setattr(sysconfig, "get_paths", lambda *_: {"include": tmp_path})  # where Triton looks
+    with pytest.raises(RuntimeError, match=message):
         launcher.check_device(torch.device("cuda", 0))

@@ -13,6 +13,8 @@ from torch.utils.checkpoint import checkpoint
 
 import dropout_ext as dx
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(autouse=True)
 def _fresh():

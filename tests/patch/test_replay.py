@@ -151,6 +151,7 @@ def test_two_runs_from_one_seed_with_and_without_the_patch(form, first_is_patche
         torch.testing.assert_close(x.grad, 2 * y.detach())
 
 
+@pytest.mark.slow
 def test_a_forward_pass_from_before_the_first_patch():
     program = """
 import torch, dropout_ext as dx

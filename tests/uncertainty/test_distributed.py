@@ -10,6 +10,8 @@ from torch.testing import assert_close
 
 from dropout_ext.uncertainty import ConfidenceLoss, OpenWorldHead, OpenWorldLoss
 
+pytestmark = pytest.mark.slow
+
 
 def penalty_after_one_step(rank):
     # Rank 0 is over budget, and so is the mean of the two means; the mean over all ten examples is under.
