@@ -21,7 +21,7 @@ CXXFLAGS = shlex.split(os.environ.get("CXXFLAGS", ""))
 NVCC = shutil.which(os.environ.get("NVCC", "nvcc"))
 
 FLAGS = ["-std=c++17", "-O3", "-fPIC", "-fvisibility=hidden", "-Wall", "-Wextra"]
-BINDING_FLAGS = ["-O2", "-isystem", pybind11.get_include(), "-isystem", sysconfig.get_path("include")]
+BINDING_FLAGS = ["-O2", "-DNDEBUG", "-isystem", pybind11.get_include(), "-isystem", sysconfig.get_path("include")]
 # GCC 12 finds uninitialised values inside its own AVX-512 intrinsics.
 KERNEL_FLAGS = ["-fopenmp", "-fno-math-errno", "-ffp-contract=fast", "-Wno-maybe-uninitialized"]
 INSTRUCTION_SETS = {
@@ -34,6 +34,14 @@ INSTRUCTION_SETS = {
 GPU_ARCHITECTURES = os.environ.get("DROPOUT_EXT_CUDA_ARCHS", "75 80 90 100 120").split()
 
 Commands = dict[str, list[str]]  # object name -> compiler and arguments
+
+
+def entry_module() -> tuple[Commands, list[str]]:
+    return {"module": [*CXX, *FLAGS, *BINDING_FLAGS, *CXXFLAGS, str(CSRC / "entry/module.cpp")]}, [
+        *CXX,
+        "-shared",
+        *CXXFLAGS,
+    ]
 
 
 def cpu_module() -> tuple[Commands, list[str]]:
@@ -62,7 +70,9 @@ def cuda_module() -> tuple[Commands, list[str]]:
     return objects, [NVCC, "-shared", "--cudart=static", "-Xlinker=--exclude-libs=ALL"]
 
 
-MODULES = {"dropout_ext._cpu": cpu_module} | ({"dropout_ext._cuda": cuda_module} if NVCC else {})
+MODULES = {"dropout_ext._entry": entry_module, "dropout_ext._cpu": cpu_module} | (
+    {"dropout_ext._cuda": cuda_module} if NVCC else {}
+)
 
 
 class NinjaBuild(build_ext):
@@ -97,7 +107,7 @@ class NinjaBuild(build_ext):
 
 setup(
     packages=find_packages(include=["dropout_ext*"]),
-    package_data={"dropout_ext": ["py.typed"]},
+    package_data={"dropout_ext": ["py.typed", "*.pyi"]},
     include_package_data=False,
     ext_modules=[Extension(name, sources=[]) for name in MODULES],
     cmdclass={"build_ext": NinjaBuild},

@@ -23,6 +23,7 @@ from torch import Tensor
 
 import dropout_ext as dx
 import dropout_ext.functional as DF
+from dropout_ext._core.entry import completed
 from dropout_ext._ops.attention import ATTENTION
 from dropout_ext.bench import Result, Timing, load_results, save_results, saved_bytes, table, time_interleaved
 from dropout_ext.functional._attention import attend
@@ -123,7 +124,7 @@ def written_out(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, 
 
 
 def ours_without_dropout(*tensors: Tensor, is_causal: bool, enable_gqa: bool) -> Tensor:
-    return attend(*tensors, 0.0, is_causal, None, enable_gqa)
+    return completed(attend(*tensors, 0.0, is_causal, None, enable_gqa))
 
 
 CONTENDERS: dict[str, Callable[..., Tensor]] = {

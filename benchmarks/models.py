@@ -17,8 +17,8 @@ from torch import Tensor, nn
 
 import dropout_ext as dx
 from dropout_ext._patch import overrides
+from dropout_ext._report import measured, training_step
 from dropout_ext.bench import Result, Timing, save_results, table, time_interleaved
-from dropout_ext.bench._report import measured, training_step
 
 P = 0.1
 SMALL = {"num_hidden_layers": 2, "hidden_size": 256, "num_attention_heads": 4}

@@ -1,13 +1,13 @@
 """Fused dropout kernels and Monte Carlo dropout for PyTorch."""
 
-from . import functional
+from . import _compile, _stored_names, functional  # noqa: F401 (the first two register themselves)
 from ._convert import convert, revert
 from ._core.keys import make_key
+from ._moments.propagate import dropconnect_inference, propagate_moments
 from ._ops.fold_in import fold_in
 from ._patch import patch
-from ._propagate import dropconnect_inference, propagate_moments
+from ._report import report
 from .backends import use_backend
-from .bench._report import report
 from .mc import MCPredictor, batch_bald, enable_dropout_only, mc_dropout_predict
 from .modules._add_norm import DropoutAddNorm
 from .modules._concrete import ConcreteDropout

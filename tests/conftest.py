@@ -13,8 +13,10 @@ if not HAS_GPU:
 import dropout_ext as dx  # noqa: E402
 from dropout_ext import backends  # noqa: E402
 from dropout_ext._core import torch_private  # noqa: E402
+from dropout_ext._core.entry import forget_plans  # noqa: E402
 from dropout_ext._core.layout import layout_of  # noqa: E402
-from dropout_ext._ops import noise, quick_noise  # noqa: E402
+from dropout_ext._ops import noise  # noqa: E402
+from dropout_ext._patch import history  # noqa: E402
 
 from .native import sanitized, standin  # noqa: E402
 
@@ -62,8 +64,10 @@ def pytest_itemcollected(item):
 
 
 @pytest.fixture(autouse=True)
-def _seed():
+def _fresh_start():
     torch.manual_seed(0)
+    forget_plans()  # which may hold another test's spies
+    history.forget_all()  # with one seed for all tests, a call would look like a replay
 
 
 @pytest.fixture(params=BACKENDS)
@@ -110,7 +114,7 @@ def torch_build(request, monkeypatch):
 
 def spy_on_kernels(monkeypatch, find):
     monkeypatch.setattr(backends, "_find", find)
-    monkeypatch.setattr(quick_noise, "_launches", {})  # which remembers the kernels that it has used
+    forget_plans()
 
 
 @pytest.fixture

@@ -120,28 +120,17 @@ inline void read_noise_call(const Tensor& out, py::handle x, py::handle key, py:
   }
 }
 
-// Defines a module's `noise(x, out, key, noise, geometry, fusion)`, which calls `Run(out, call)`. It bypasses
-// pybind11's dispatcher, which would add a tenth to a small call.
+// Defines a module's `noise(x, out, key, noise, geometry, fusion)`, which calls `Run(out, call)`.
 template <void (*Run)(const Tensor& out, const NoiseCall& call)>
 void define_noise(py::module_& module) {
-  constexpr auto function = [](PyObject*, PyObject* const* arguments, Py_ssize_t count) -> PyObject* {
-    try {
-      if (count != 6) throw py::type_error("noise takes six arguments");
-      const Tensor out(arguments[1], "the output", false);
-      NoiseCall call;
-      read_noise_call(out, arguments[0], arguments[2], arguments[3], arguments[4], arguments[5], call);
-      Run(out, call);
-      Py_RETURN_NONE;
-    } catch (py::error_already_set& error) {
-      error.restore();
-    } catch (const std::exception& error) {
-      PyErr_SetString(PyExc_RuntimeError, error.what());
-    }
-    return nullptr;
-  };
-  static PyMethodDef methods[] = {{"noise", PyCFunction(reinterpret_cast<void (*)()>(+function)), METH_FASTCALL, nullptr},
-                                  {}};
-  if (PyModule_AddFunctions(module.ptr(), methods)) throw py::error_already_set();
+  module.add_object("noise", fast_function([](PyObject* const* arguments, Py_ssize_t count, PyObject*) {
+    if (count != 6) throw py::type_error("noise takes six arguments");
+    const Tensor out(arguments[1], "the output");
+    NoiseCall call;
+    read_noise_call(out, arguments[0], arguments[2], arguments[3], arguments[4], arguments[5], call);
+    Run(out, call);
+    return py::none();
+  }));
 }
 
 }  // namespace dx

@@ -1,17 +1,11 @@
 // Reads PyTorch's tensors without libtorch, through DLPack's table of C functions, and checks them.
-// Every pointer that a kernel gets comes from here.
+// Every pointer that a kernel gets comes from here. The entry has checked the size of each input's storage.
 #pragma once
 
-#include <pybind11/pybind11.h>
-
-#include <stdexcept>
-#include <string>
-
 #include "../noise_call.h"
+#include "python.h"
 
 namespace dx {
-
-namespace py = pybind11;
 
 // The parts of DLPack's binary interface, major version 1, that we use.
 namespace dlpack {
@@ -52,9 +46,9 @@ inline dlpack::Type sum_type_of(Dtype dtype) { return type_of(dtype == Dtype::fl
 
 // What each module looks up in PyTorch once, when it is imported. The references are never released.
 struct Torch {
-  PyTypeObject* tensor_type;
+  PyTypeObject *tensor_type, *parameter_type, *dtype_type, *generator_type;
   const dlpack::Table* table;
-  PyObject *untyped_storage, *storage_offset, *nbytes, *get_num_threads;
+  PyObject *untyped_storage, *storage_offset, *get_num_threads;
 
   static inline const Torch* loaded = nullptr;
 
@@ -65,64 +59,28 @@ struct Torch {
     if (!table) throw py::error_already_set();
     if (table->major != 1 || !table->view_of) throw std::runtime_error("this PyTorch does not offer DLPack 1");
     const auto keep = [](py::object object) { return object.release().ptr(); };
-    loaded = new Torch{reinterpret_cast<PyTypeObject*>(keep(tensor)),
+    const auto keep_type = [&](py::object type) { return reinterpret_cast<PyTypeObject*>(keep(type)); };
+    loaded = new Torch{keep_type(tensor),
+                       keep_type(torch.attr("nn").attr("Parameter")),
+                       keep_type(torch.attr("dtype")),
+                       keep_type(torch.attr("Generator")),
                        table,
                        keep(tensor.attr("untyped_storage")),
                        keep(tensor.attr("storage_offset")),
-                       keep(torch.attr("UntypedStorage").attr("nbytes")),
                        keep(torch.attr("get_num_threads"))};
   }
 };
 
-// pybind11's own calls and conversions take longer than a kernel does on a small tensor.
-inline py::object call(PyObject* function, PyObject* argument) {
-  PyObject* result = PyObject_Vectorcall(function, &argument, argument ? 1 : 0, nullptr);
-  if (!result) throw py::error_already_set();
-  return py::reinterpret_steal<py::object>(result);
-}
-
-inline int64_t integer(py::handle object) {
-  const int64_t value = PyLong_AsLongLong(object.ptr());
-  if (value == -1 && PyErr_Occurred()) throw py::error_already_set();
-  return value;
-}
-
-inline double real(py::handle object) {
-  const double value = PyFloat_AsDouble(object.ptr());
-  if (value == -1 && PyErr_Occurred()) throw py::error_already_set();
-  return value;
-}
-
-inline PyObject* const* items(py::handle tuple, Py_ssize_t count) {
-  if (!PyTuple_Check(tuple.ptr()) || PyTuple_GET_SIZE(tuple.ptr()) != count) {
-    throw py::type_error("expected a tuple of " + std::to_string(count));
-  }
-  return &PyTuple_GET_ITEM(tuple.ptr(), 0);
-}
-
-// A tensor whose storage holds all its elements, or None. It borrows its shape and strides from the tensor.
+// A tensor, or None. It borrows its shape and strides from the tensor.
 class Tensor {
  public:
-  // Only a result that our own Python has just allocated, or that is also an input, may skip the check of its storage.
-  Tensor(py::handle object, const char* name, bool check_storage = true) : name_(name) {
+  Tensor(py::handle object, const char* name) : name_(name) {
     if (object.is_none()) return;
     const Torch& torch = *Torch::loaded;
     if (!PyObject_TypeCheck(object.ptr(), torch.tensor_type)) throw py::type_error(name + std::string(" is no tensor"));
     if (torch.table->view_of(object.ptr(), &view_)) throw py::error_already_set();
     present_ = true;
-    int64_t last = 0;
-    for (int dim = 0; dim < rank(); ++dim) {
-      count_ *= size(dim);
-      last += (size(dim) - 1) * stride(dim);
-    }
-    if (!count_ || !check_storage) return;
-    // FSDP and offloading resize storages under their tensors.
-    const int64_t needed = (integer(call(torch.storage_offset, object.ptr())) + last + 1) * element_size();
-    const int64_t held = integer(call(torch.nbytes, call(torch.untyped_storage, object.ptr()).ptr()));
-    if (held < needed) {
-      fail("needs " + std::to_string(needed) + " bytes, but its storage has been freed or cut to " +
-           std::to_string(held));
-    }
+    for (int dim = 0; dim < rank(); ++dim) count_ *= size(dim);
   }
 
   explicit operator bool() const { return present_; }
@@ -131,9 +89,18 @@ class Tensor {
   int64_t stride(int dim) const { return view_.strides[dim]; }
   int64_t count() const { return count_; }
   int element_size() const { return view_.type.bits / 8; }
+  dlpack::Type type() const { return view_.type; }
   bool is(dlpack::Type type) const { return view_.type == type; }
   int32_t device_type() const { return view_.device_type; }
   int32_t device_index() const { return view_.device_index; }
+
+  // PyTorch's current stream on the tensor's GPU.
+  void* current_stream() const {
+    require_device(dlpack::kCuda);
+    void* stream = nullptr;
+    if (Torch::loaded->table->current_stream(dlpack::kCuda, device_index(), &stream)) throw py::error_already_set();
+    return stream;
+  }
 
   Dtype dtype() const {
     for (int index = 0; index < 4; ++index) {

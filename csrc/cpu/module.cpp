@@ -82,7 +82,7 @@ void run(const Tensor& first, int64_t elements, const Body& body) {
   first.require_device(dlpack::kCpu);
   const CpuKernels& kernels = *active->second;
   const bool alone = elements <= kElementsForOneThread || (forked && elements < kElementsWorthNewThreads);
-  const int threads = alone ? 1 : int(integer(call(Torch::loaded->get_num_threads, nullptr)));
+  const int threads = alone ? 1 : int(integer(call(Torch::loaded->get_num_threads)));
   std::optional<py::gil_scoped_release> released;
   if (elements >= kElementsWorthTheGil) released.emplace();
   // A new thread starts a team of its own.

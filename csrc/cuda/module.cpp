@@ -6,13 +6,7 @@
 namespace dx {
 namespace {
 
-// PyTorch's current stream on the tensor's device.
-cuda::Queue queue_for(const Tensor& first) {
-  void* stream = nullptr;
-  first.require_device(dlpack::kCuda);
-  if (Torch::loaded->table->current_stream(dlpack::kCuda, first.device_index(), &stream)) throw py::error_already_set();
-  return {first.device_index(), uintptr_t(stream)};
-}
+cuda::Queue queue_for(const Tensor& first) { return {first.device_index(), uintptr_t(first.current_stream())}; }
 
 void noise(const Tensor& out, const NoiseCall& call) {
   if (!call.is_dense() || call.window.given) out.fail("needs inputs of its own layout and dtype, and a whole mask");

@@ -10,6 +10,7 @@ import torch
 
 from .. import backends
 from .._core import torch_private
+from .._core.plain import why_direct_route_is_off
 
 
 def devices() -> list[torch.device]:
@@ -42,7 +43,7 @@ def environment(device: torch.device) -> dict[str, str]:
 
 def report() -> str:
     lines = [f"{name}: {value}" for name, value in environment(torch.device("cpu")).items()]
-    reason = torch_private.why_direct_route_is_off()
+    reason = why_direct_route_is_off()
     lines.append(f"direct route: {'on' if reason is None else f'off, so every call is slower, because {reason}'}")
     lines += [f"missing from this PyTorch: {name}" for name in torch_private.missing]
     for device in devices():

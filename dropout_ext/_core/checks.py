@@ -1,6 +1,7 @@
 """Checks of arguments that several functions share."""
 
 import math
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
 from torch import Tensor
@@ -63,18 +64,6 @@ def check_supported(x: Tensor) -> None:
         )
 
 
-def check_storage(*tensors: Tensor | None) -> None:
-    """FSDP and offloading resize storages under their tensors, and reading such a tensor would crash the process."""
-    for x in tensors:
-        if x is None or not (count := x.numel()):
-            continue
-        if not x.is_contiguous():
-            count = 1 + sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
-        needed, held = (x.storage_offset() + count) * x.itemsize, x.untyped_storage().nbytes()
-        if held < needed:
-            raise RuntimeError(f"a tensor needs {needed} bytes, but its storage has been freed or cut to {held}")
-
-
 def check_beside(name: str, part: Tensor, x: Tensor, shape: tuple[int, ...]) -> None:
     """Checks a tensor that goes with ``x``, such as its bias."""
     if not isinstance(part, Tensor):
@@ -94,7 +83,15 @@ def sum_dtype(dtype: torch.dtype) -> torch.dtype:
 
 def autocast(x: Tensor) -> Tensor:
     """``x`` as autocast would pass it to a matmul. Anything but a floating-point tensor is left for the checks."""
-    eligible = isinstance(x, Tensor) and x.dtype != torch.float64 and x.is_floating_point() and not x.is_meta
-    if eligible and torch.is_autocast_enabled(x.device.type):
+    eligible = isinstance(x, Tensor) and x.dtype != torch.float64 and x.is_floating_point()
+    if eligible and is_autocast_on(x):
         return x.to(torch.get_autocast_dtype(x.device.type))
     return x
+
+
+def is_autocast_on(x: Tensor) -> bool:
+    return not x.is_meta and torch.is_autocast_enabled(x.device.type)
+
+
+def without_autocast(x: Tensor) -> AbstractContextManager:
+    return torch.autocast(x.device.type, enabled=False) if is_autocast_on(x) else nullcontext()

@@ -3,14 +3,13 @@
 import itertools
 import operator
 import secrets
-import threading
 
 import torch
 from torch import Generator, Tensor
-from torch.utils.checkpoint import CheckpointPolicy
 
+from .. import _entry
 from . import torch_private
-from .checks import check_storage
+from .tracing import is_compiled, opaque_to_dynamo
 
 # What a launch takes: a tensor of shape (2,) or (samples, 2), or the two words themselves as signed integers.
 Key = Tensor | list[int]
@@ -22,9 +21,6 @@ library = torch.library.Library("dropout_ext", "DEF")
 
 # Inductor computes high - low in int64, so drawn words have 62 bits.
 _WORD_BOUND = 2**62
-_WORD_MASK = _WORD_BOUND - 1
-# Any odd number with mixed bits would do.
-_SCRAMBLER = 0xD1B54A32D192ED03
 
 
 def signed(word: int) -> int:
@@ -84,13 +80,6 @@ def checked_source(key: Tensor | None, generator: Generator | None) -> Tensor | 
     return generator
 
 
-def key_beside(x: Tensor, key: Tensor, samples: tuple[int, ...] = ()) -> Key:
-    """A key tensor as a kernel on the device of ``x`` can read it."""
-    check_key(key, samples)
-    check_storage(key)
-    return key.tolist() if key.is_cpu and key.dim() == 1 else moved(key, x.device).contiguous()
-
-
 def moved(words: Key | int, device: torch.device) -> Tensor:
     """The words as a tensor on this device, without waiting for a GPU that they go to."""
     words = words if isinstance(words, Tensor) else torch.tensor(words, device="cpu")
@@ -100,32 +89,14 @@ def moved(words: Key | int, device: torch.device) -> Tensor:
     return words.to(device)
 
 
-class _Scratch(threading.local):
-    @torch.inference_mode(False)
-    def __init__(self) -> None:
-        words = memoryview(bytearray(16)).cast("q")
-        self.draw_and_words = torch.frombuffer(words, dtype=torch.int64).random_, words
+def _tensor_key(x: Tensor, key: Tensor, keeps: bool) -> Tensor:
+    beside = moved(key, x.device).contiguous()
+    return key.clone() if keeps and beside is key else beside
 
 
-_scratch = _Scratch()
-_offset_lock = threading.Lock()
-
-
-def reserve_key(generator: Generator) -> list[int]:
-    """A key from one step of a CUDA generator, with no launch."""
-    if hasattr(generator, "philox_state"):  # from torch 2.14, and atomic against PyTorch's own kernels too
-        seed, words, _ = map(int, generator.philox_state(4))
-    else:
-        # Setting the generator's own offset would make cuDNN rebuild the dropout state of its RNNs, and wait for
-        # the GPU. This twin shares the offset, but not the flag that asks for that.
-        twin = generator.graphsafe_get_state()
-        with _offset_lock:
-            seed, words = twin.initial_seed(), twin.get_offset()
-            twin.set_offset(words + 4)
-    # The seed is scrambled to keep clear of `make_key(seed)` and of PyTorch's kernels, which would share its counters.
-    # The low half of the offset is left for samples to count in.
-    high, low = divmod(words % 2**64 // 4, 2**32)
-    return [signed(seed ^ (_SCRAMBLER * (high + 1))), signed(low << 32)]
+@torch.inference_mode(False)
+def _new_scratch() -> Tensor:
+    return torch.frombuffer(bytearray(16), dtype=torch.int64)
 
 
 def _random_words(device: torch.device, generator: Generator | None) -> Tensor:
@@ -134,42 +105,30 @@ def _random_words(device: torch.device, generator: Generator | None) -> Tensor:
     return torch.randint(_WORD_BOUND, (2,), device=device, generator=generator)
 
 
-def draw_key(x: Tensor, generator: Generator | None) -> Key:
-    """A fresh key for a plain call on ``x``, by value wherever that does not wait for a GPU."""
-    if x.is_cpu:
-        # The same numbers as `_random_words` gives, without its allocation or any argument to parse.
-        draw, words = _scratch.draw_and_words
-        if generator is None:
-            draw()
-        else:
-            draw(generator=generator)
-        return [words[0] & _WORD_MASK, words[1] & _WORD_MASK]
-    return _draw_on_gpu(x.device, generator)
+def _draw_on_gpu(index: int, generator: Generator | None) -> Key:
+    """By value, unless a CUDA graph has to draw it again on each replay."""
+    if torch.cuda.is_current_stream_capturing() or (generator is not None and generator.device.type != "cuda"):
+        return _random_words(torch.device("cuda", index), generator)
+    return _entry.reserve_key(generator or torch.cuda.default_generators[index], index)
 
 
-def last_position() -> int:
-    """What `position_of` the CPU was before this thread's latest `draw_key` there."""
-    return _scratch.draw_and_words[1][0]
+_entry.set_up_keys(_new_scratch, _draw_on_gpu, _tensor_key)
+# ``ready_key(x, source, keeps)`` is the key of a plain call on ``x``, as csrc/entry/key_source.h describes.
+ready_key = _entry.ready_key
+# What `position_of` the device was before this thread's latest key was drawn there by value.
+last_position = _entry.last_position
 
 
 def position_of(device: torch.device) -> int:
     """A number that stands for the state of the device's default generator. It leaves that state alone."""
     if device.type == "cuda":
-        generator = torch.cuda.default_generators[device.index]
-        return hash((device.index, generator.initial_seed(), generator.get_offset()))
-    torch_private.unobserved(lambda: _scratch.draw_and_words[0](generator=torch.default_generator.clone_state()))
-    return last_position()
-
-
-def _draw_on_gpu(device: torch.device, generator: Generator | None) -> Key:
-    if torch.cuda.is_current_stream_capturing() or (generator is not None and generator.device.type != "cuda"):
-        return _random_words(device, generator)
-    return reserve_key(generator or torch.cuda.default_generators[device.index])
+        return _entry.next_position(torch.cuda.default_generators[device.index], device.index)
+    return torch_private.unobserved(_entry.next_position, torch.default_generator, -1)
 
 
 def _drawn_as_tensor(generator: Generator | None = None, *, device: torch.device, call: int) -> Tensor:
     """The key that a plain call would draw, so that a recomputation on the other route meets the same mask."""
-    key = _draw_on_gpu(device, generator) if device.type == "cuda" else _random_words(device, generator)
+    key = _draw_on_gpu(device.index, generator) if device.type == "cuda" else _random_words(device, generator)
     if isinstance(key, Tensor):
         return key
     # Two fills, since a copy from the host would wait for the GPU.
@@ -193,15 +152,33 @@ torch.library.register_fake(
 _calls = itertools.count(secrets.randbits(62))  # graphs that two processes have exported may meet in one
 
 
+def draw_with_operator(device: torch.device, generator: Generator | None) -> Tensor:
+    return torch.ops.dropout_ext.draw_key.default(generator, device=device, call=next(_calls))
+
+
+@opaque_to_dynamo
 def draw_key_tensor(device: torch.device, generator: Generator | None = None, compiled: bool = False) -> Tensor:
     """A fresh key from an operator that compilers, ``vmap``, ``checkpoint`` and CUDA graphs all understand."""
-    if compiled and generator is None and torch_private.has_memory_budget():
-        # Backward may draw this key again. The tag makes the compiler rewind the generator when it does, and
-        # Inductor would lose the tag in rewriting `torch.randint`.
-        key = torch.ops.dropout_ext.draw_key.default(device=device, call=next(_calls))
-        if node := torch_private.traced_node(key):
-            node.meta["recompute"] = CheckpointPolicy.PREFER_RECOMPUTE
-        return key
+    if compiled and generator is None:
+        from .._compile.memory_budget import recomputable_key
+
+        if (key := recomputable_key(device)) is not None:
+            return key
     if device.type != "cuda" or compiled or torch_private.inside_torch_func():
         return _random_words(device, generator)
-    return torch.ops.dropout_ext.draw_key.default(generator, device=device, call=next(_calls))
+    return draw_with_operator(device, generator)
+
+
+def key_tensor(x: Tensor, source: Source) -> Tensor:
+    """The key of a call on ``x`` that is not plain."""
+    if isinstance(source, list):
+        return torch.tensor(source, device="cpu")
+    if not isinstance(source, Tensor):
+        return draw_key_tensor(x.device, source, is_compiled())
+    check_key_has_value(source, x)
+    return source
+
+
+def check_key_has_value(key: Tensor, x: Tensor) -> None:
+    if key.is_meta and not x.is_meta:
+        raise ValueError(f"key is on meta, so it has no value, but x is on {x.device}")

@@ -1,13 +1,15 @@
 """From shapes and strides to the flat geometry that kernels take."""
 
-from collections.abc import Sequence
-from functools import lru_cache
+from collections.abc import Callable, Sequence
+from functools import lru_cache, partial
 from itertools import chain, groupby
 from math import prod
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+
+from . import torch_private
 
 Dims = tuple[int, ...]
 
@@ -49,6 +51,19 @@ def checked_dims(dims: Sequence[int], rank: int) -> Dims:
     if len(unique) != len(dims):
         raise ValueError(f"shared_dims {tuple(dims)} names a dimension twice")
     return tuple(unique)
+
+
+def dims_from(first: int, rank: int) -> Dims:
+    """The shared dimensions of a mask with one draw for each entry of the ``first`` dimensions."""
+    return tuple(range(first, rank))
+
+
+def dense_strides(shape: Sequence[int], order: Sequence[int] | None = None) -> Dims:
+    """For dimensions in this order, by default row-major."""
+    strides, step = [0] * len(shape), 1
+    for dim in reversed(range(len(shape)) if order is None else order):
+        strides[dim], step = step, step * max(shape[dim], 1)
+    return tuple(strides)
 
 
 def memory_order(shape: Sequence[int], strides: Sequence[int]) -> Dims:
@@ -107,27 +122,29 @@ def layout_of(shape: Dims, order: Dims, shared: Dims, sampled: bool, window: Dim
         raise ValueError(
             f"samples have to be outermost and not shared, but the order is {order} and {shared} is shared"
         )
-    walk, strides, step = Walk(order, shared, sampled, window), [0] * len(shape), 1
-    for dim in reversed(order):
-        strides[dim] = step
-        step *= max(shape[dim], 1)
-
+    walk, strides = Walk(order, shared, sampled, window), dense_strides(shape, order)
     dims = [dim for dim in order[sampled:] if shape[dim] != 1]
     runs = [(is_shared, prod(shape[dim] for dim in run)) for is_shared, run in groupby(dims, shared.__contains__)]
     repeats = [size for is_shared, size in runs if is_shared]
     if len(repeats) > 1:
-        return Layout(walk, tuple(strides), None)
+        return Layout(walk, strides, None)
     inner = runs[-1][1] if repeats and not runs[-1][0] else 1
     sizes = shape[0] if sampled else 1, prod(shape[dim] for dim in dims), prod(repeats), inner
-    return Layout(walk, tuple(strides), Geometry(*sizes, _window(shape, walk) if window else None))
+    return Layout(walk, strides, Geometry(*sizes, _window(shape, walk) if window else None))
 
 
-@lru_cache(maxsize=1024)
-def walk_for(
-    shape: Dims, strides: Dims, shared: Dims, sampled: bool, keyed: bool, biased: bool
-) -> tuple[Walk, Dims | None]:
-    """`choose_walk` in one lookup, for tensors whose sizes are numbers."""
-    return choose_walk(shape, memory_order(shape, strides), shared, sampled, keyed, biased)
+def allocator(
+    like: Tensor, shape: Sequence[int], dtype: torch.dtype, order: Dims | None = None
+) -> Callable[[], Tensor]:
+    """For a plan: a function that makes such an empty tensor on the device of ``like``, dense in this order."""
+    device, facts = like.device, (tuple(shape), dense_strides(shape, order))
+    general = partial(torch.empty_strided, *facts, dtype=dtype, device=device)
+    if not torch_private.has(torch_private.empty_on_cpu, torch_private.empty_on_gpu):
+        return general
+    if like.is_cpu:
+        return partial(torch_private.empty_on_cpu, *facts, dtype)
+    quick, current, index = partial(torch_private.empty_on_gpu, *facts, dtype), torch_private.current_gpu, device.index
+    return (lambda: quick() if current() == index else general()) if like.is_cuda else general
 
 
 def empty_in_order(x: Tensor, order: Dims, dtype: torch.dtype | None = None) -> Tensor:

@@ -1,8 +1,8 @@
 """The mechanism that turns the declaration of an operator into its two routes and all its rules.
 
-A *plain* call, on ordinary tensors with nothing watching, launches the kernel directly. Any other call goes through
-PyTorch's dispatcher as a registered operator, so that compilers, transforms and dispatch modes see it. Both routes
-draw the same key, run the same `launch`, and record the same autograd node.
+A plain call runs its plan directly. Any other call goes through PyTorch's dispatcher as a registered operator, so that
+compilers, transforms and dispatch modes see it. Both routes draw the same key, run the same plan, and record the same
+autograd node.
 """
 
 from collections.abc import Callable, Sequence
@@ -13,53 +13,17 @@ from torch import Tensor, is_grad_enabled
 from torch.compiler import is_dynamo_compiling
 
 from . import stream, torch_private
-from .checks import check_storage
-from .keys import draw_key, draw_key_tensor, key_beside, library
-from .torch_private import is_plain, is_plain_tensor
+from .entry import Entry, Plan
+from .keys import check_key, check_key_has_value, key_tensor, library
+from .node import recorder_of
+from .plain import is_plain
+
+Run = Callable[..., Any]
 
 # Every operator, by the name that the dispatcher gives it.
 OPERATORS: dict[Any, "Primitive"] = {}
-KEPT_WHOLE: list[Callable[..., Any]] = [draw_key_tensor]
 # Called whenever an operator meets fake tensors, which every compiler makes it do before it generates any code.
 ON_FAKE: list[Callable[[], None]] = []
-
-
-def kept_whole[Whole: Callable[..., Any]](function: Whole) -> Whole:
-    """Makes Dynamo put calls of the function in its graph without looking inside. Ask `is_compiled` before each."""
-    KEPT_WHOLE.append(function)
-    return function
-
-
-def is_recorded_for_export() -> bool:
-    # Dynamo runs this function instead of tracing it. In torch 2.11 it would trace `is_exporting` as always true.
-    return torch.compiler.is_exporting() or torch.jit.is_tracing()
-
-
-def prepare_dynamo() -> None:
-    if is_dynamo_compiling():
-        from . import dynamo  # noqa: F401 (Dynamo runs the import as it traces)
-
-
-def is_exported() -> bool:
-    """Whether the call is being recorded for a program that should run where this library is not installed."""
-    prepare_dynamo()
-    return is_recorded_for_export()
-
-
-def is_compiled() -> bool:
-    """Whether ``torch.compile`` is tracing the call."""
-    return is_dynamo_compiling() and not is_exported()
-
-
-def key_tensor(x: Tensor, source: Any) -> Tensor:
-    """The key of a call on ``x`` that is not plain."""
-    if isinstance(source, list):
-        return torch.tensor(source, device="cpu")
-    if not isinstance(source, Tensor):
-        return draw_key_tensor(x.device, source, is_compiled())
-    if source.is_meta and not x.is_meta:
-        raise ValueError(f"key is on meta, so it has no value, but x is on {x.device}")
-    return source
 
 
 def batch_first(x: Tensor, dim: int | None, size: int) -> Tensor:
@@ -73,18 +37,21 @@ class Primitive:
     The schema lists tensors, then ``key`` if the operator draws noise, then options. In the key's place a caller may
     pass a key by value, or a generator (None for the default one) from which to draw it.
 
-    A subclass has to give `launch` and `fake`. Then it gives either all its rules (`vjp`, `jvp` and `batch`), or an
+    A subclass has to give `plan` and `fake`. Then it gives either all its rules (`vjp`, `jvp` and `batch`), or an
     `expansion` that stands in for the whole operator under vmap and wherever it lacks a derivative.
     """
 
     schema: ClassVar[str]
-    # The outputs that have no gradient, by position.
+    # For an operator that gives `saved`: the outputs that have no gradient, by position.
     constant_outputs: ClassVar[tuple[int, ...]] = ()
-    # Whether `vjp` takes None for the gradient of an output that was not used, instead of zeros.
+    # For the same: whether `vjp` takes None for the gradient of an output that was not used, instead of zeros.
     takes_missing_grads: ClassVar[bool] = False
 
-    def launch(self, *arguments: Any, **_: Any) -> Any:
-        """Checks real tensors and runs the kernel on them. The key may be a list, and there is no autograd."""
+    def plan(self, *arguments: Any, **_: Any) -> Run:
+        """Checks real tensors, and returns a function that computes the result of any call with their signature.
+
+        That function takes the same arguments, with a key that a kernel can read. It must hold on to no tensor.
+        """
         raise NotImplementedError
 
     def fake(self, *arguments: Any, **_: Any) -> Any:
@@ -96,7 +63,7 @@ class Primitive:
         raise NotImplementedError(f"{self.name} has no rule for this transform")
 
     def reference(self, *arguments: Any) -> Any:
-        """The expansion, laid out as `fake` promises. It is what `launch` returns where there is no kernel."""
+        """The expansion, laid out as `fake` promises. It is what `plan` returns where there is no kernel."""
         outputs, values = self.fake(*arguments), self.expansion(*arguments)
         if isinstance(outputs, Tensor):
             return outputs.copy_(values)
@@ -111,12 +78,12 @@ class Primitive:
         raise NotImplementedError
 
     def jvp(self, tangents: Any, *arguments: Any, **_: Any) -> Any:
-        """The outputs' tangents, from those of the tensors before the key."""
+        """The outputs' tangents, from those of the tensors before the key. Without `saved`, it gets no tensors."""
         raise NotImplementedError
 
     def batch(self, size: int, dims: Sequence[int | None], *arguments: Any, **_: Any) -> Any:
         """The outputs, batch first, for ``size`` calls whose arguments are stacked along ``dims``."""
-        if self._gives("expansion"):
+        if self.gives("expansion"):
             return torch.vmap(self.expansion, tuple(dims))(*arguments)
         # An empty batch gets one call on zeros, for the shapes of the results.
         entries = [
@@ -146,22 +113,23 @@ class Primitive:
         # How many tensors come before the key, and may have gradients.
         self.tensors = self.argument_names.index("key") if "key" in self.argument_names else self._all_tensors
         self.draws_noise = 0 < self.tensors < self._all_tensors
-        self._has_vjp, self._has_jvp = self._gives("vjp"), self._gives("jvp")
-        self._record = _function_of(self)
+        self._has_vjp, self._has_jvp = self.gives("vjp"), self.gives("jvp")
+        self._record = recorder_of(self)
+        self.direct, self.untracked = self.entry_for(self._plan_call), self.entry_for(self.plan_without_autograd)
 
         def completed(method: Callable[..., Any]) -> Callable[..., Any]:
             return lambda *given: method(*self.complete(given))
 
-        library.impl(self.name, completed(self._checked_launch), "CompositeExplicitAutograd")
-        library.impl(self.name, completed(self._at_autograd), "Autograd")
+        library.impl(self.name, completed(self.untracked.enter), "CompositeExplicitAutograd")
+        library.impl(self.name, completed(self.entry_for(self._at_autograd).enter), "Autograd")
         torch.library.register_fake(self.operator, completed(self._checked_fake), lib=library)
-        if self._gives("expansion"):
+        if self.gives("expansion"):
             for key in ("FuncTorchBatched", "Batched"):  # `is_grads_batched` has a vmap of its own
                 library.impl(self.name, completed(self.expansion), key)
         else:
             torch.library.register_vmap(self.operator, self._at_vmap, lib=library)
 
-    def _gives(self, method: str) -> bool:
+    def gives(self, method: str) -> bool:
         return getattr(type(self), method) is not getattr(Primitive, method)
 
     def complete(self, given: Sequence[Any]) -> tuple:
@@ -169,43 +137,39 @@ class Primitive:
         return tuple([tuple(x) if type(x) is list else x for x in (*given, *self._defaults[len(given) :])])
 
     def __call__(self, *arguments: Any) -> Any:
-        at, first = self.tensors, arguments[0]
-        source = arguments[at]
-        plain = is_plain(first)
-        for other in arguments[1 : self._all_tensors]:
-            plain = plain and (not isinstance(other, Tensor) or is_plain_tensor(other))
-        if not plain:
-            if self.draws_noise:
-                return self.operator(*arguments[:at], key_tensor(first, source), *arguments[at + 1 :])
-            return self.operator(*arguments)
-        if self.draws_noise and type(source) is not list:
-            if not isinstance(source, Tensor):
-                source = draw_key(first, source)
-            elif source.dim() == 1 and source.is_cpu:
-                source = key_beside(first, source)
-            elif self._is_tracked(arguments):
-                source = source.clone()  # the caller may overwrite it before backward
-            arguments = *arguments[:at], source, *arguments[at + 1 :]
-        return self.directly(*arguments)
+        return self._dispatch(*arguments) if is_dynamo_compiling() else self.direct.enter(*arguments)
 
-    def directly(self, *arguments: Any) -> Any:
-        """The plain route, for a caller who has found the call to be plain and has a key that will not change."""
-        if not self._is_tracked(arguments):
-            return self._checked_launch(*arguments)
+    def entry_for(self, planner: Callable[..., Any]) -> Entry:
+        return Entry(planner, self.argument_names, self.tensors if self.draws_noise else -1)
+
+    def as_plan(self, run: Run, arguments: Sequence[Any], record: Run | None = None) -> Plan:
+        if self.draws_noise and isinstance(key := arguments[self.tensors], Tensor):
+            is_sampled = dict(zip(self.argument_names, arguments, strict=True)).get("sampled", False)
+            check_key(key, arguments[0].shape[:is_sampled])
+        return Plan(run, record, self.tensors, self._all_tensors, self.draws_noise)
+
+    def plan_without_autograd(self, *arguments: Any) -> Plan:
+        return self.as_plan(self.plan(*arguments), arguments)
+
+    def _plan_plain_call(self, *arguments: Any) -> Plan:
+        if not self.is_tracked(arguments):
+            return self.plan_without_autograd(*arguments)
         if not self._has_vjp:
-            return self.expansion(*arguments)
-        return self._record(self._checked_launch, arguments[self.tensors :], *arguments[: self.tensors])
+            return self.as_plan(self.expansion, arguments)
+        return self.as_plan(self.plan(*arguments), arguments, self._record)
 
-    def _is_tracked(self, arguments: Sequence[Any]) -> bool:
-        if is_grad_enabled():
-            for x in arguments[: self.tensors]:
-                if x is not None and x.requires_grad:
-                    return True
-        return False
+    def _plan_call(self, *arguments: Any) -> Any:
+        plain = is_plain(*arguments[: self._all_tensors])
+        return self._plan_plain_call(*arguments) if plain else self._dispatch(*arguments)
 
-    def _checked_launch(self, *arguments: Any) -> Any:
-        check_storage(*arguments[: self.tensors])
-        return self.launch(*arguments)
+    def _dispatch(self, *arguments: Any) -> Any:
+        if not self.draws_noise:
+            return self.operator(*arguments)
+        at = self.tensors
+        return self.operator(*arguments[:at], key_tensor(arguments[0], arguments[at]), *arguments[at + 1 :])
+
+    def is_tracked(self, arguments: Sequence[Any]) -> bool:
+        return is_grad_enabled() and any(x is not None and x.requires_grad for x in arguments[: self.tensors])
 
     def _checked_fake(self, *arguments: Any) -> Any:
         """One meta tensor among real ones brings the whole call here."""
@@ -215,17 +179,18 @@ class Primitive:
             raise ValueError(
                 f"{self.name} needs its tensors on one device, but they are on {sorted(map(str, devices))}"
             )
+        if self.draws_noise:
+            check_key_has_value(arguments[self.tensors], arguments[0])
         return self.fake(*arguments)
 
     def _at_autograd(self, *arguments: Any) -> Any:
         at = self.tensors
-        tracked, tangents = self._is_tracked(arguments), torch_private.inside_forward_ad() and at > 0
+        if is_plain(*arguments[: self._all_tensors]):  # as in a compiled graph, which is spared a second dispatch
+            return self._plan_plain_call(*arguments)
+        tracked, tangents = self.is_tracked(arguments), torch_private.inside_forward_ad() and at > 0
         if (tracked and not self._has_vjp) or (tangents and not self._has_jvp):
             return self.expansion(*arguments)
         if not (tracked or tangents):
-            # Compiled graphs come this way, and are spared a second trip through the dispatcher.
-            if is_plain(arguments[0]) and all(is_plain_tensor(x) for x in arguments[1:] if isinstance(x, Tensor)):
-                return self._checked_launch(*arguments)
             with torch_private.below_autograd():
                 return self.operator(*arguments)
 
@@ -238,48 +203,10 @@ class Primitive:
                 return self.operator(*arguments)
 
         rest = (arguments[at].clone(), *arguments[at + 1 :]) if self.draws_noise else arguments[at:]
-        return torch_private.apply_at_this_level(self._record, redispatch, rest, *arguments[:at])
+        return torch_private.apply_at_this_level(self._record, (redispatch, *rest), *arguments[:at])
 
     def _at_vmap(self, info: Any, dims: Sequence[Any], *given: Any) -> tuple[Any, Any]:
         arguments = self.complete(given)
         dims = [dims[i] if isinstance(x, Tensor) else None for i, x in enumerate(arguments)]
         out = self.batch(info.batch_size, dims, *arguments)
         return out, 0 if isinstance(out, Tensor) else (0,) * len(out)
-
-
-def _function_of(primitive: Primitive) -> Callable[..., Any]:
-    """The ``apply`` of the autograd Function of both routes.
-
-    The key is an attribute of its node and not a saved tensor, so that ``checkpoint`` counts the same saved tensors
-    whether the key came by value or not.
-    """
-    saves, has_jvp, constant = primitive._gives("saved"), primitive._has_jvp, primitive.constant_outputs
-
-    def forward(ctx: Any, run: Callable[..., Any], rest: tuple, *tensors: Tensor | None) -> Any:
-        out = run(*tensors, *rest)
-        ctx.rest = rest
-        if saves:
-            ctx.save_for_backward(*primitive.saved(ctx.needs_input_grad[2:], out, *tensors, *rest))
-        if has_jvp and torch_private.inside_forward_ad():
-            ctx.save_for_forward(*tensors)
-        if primitive.takes_missing_grads:
-            ctx.set_materialize_grads(False)
-        if constant:
-            ctx.mark_non_differentiable(*[out[index] for index in constant])
-        return out
-
-    def backward(ctx: Any, *grads: Tensor) -> tuple:
-        return (
-            None,
-            None,
-            *primitive.vjp(ctx.needs_input_grad[2:], ctx.saved_tensors if saves else (), grads, *ctx.rest),
-        )
-
-    def jvp(ctx: Any, _run: None, _rest: None, *tangents: Tensor | None) -> Any:
-        # A Function turns forward AD off here too, which would leave an outer `jvp` with zeros.
-        with torch_private.set_forward_grad_enabled(True):
-            primals = [x if x is None else torch.autograd.forward_ad.unpack_dual(x).primal for x in ctx.saved_tensors]
-            return primitive.jvp(tangents, *primals, *ctx.rest)
-
-    name = "DropoutExt" + primitive.name.title().replace("_", "")
-    return torch_private.one_level_function(name, forward=forward, backward=backward, jvp=jvp)

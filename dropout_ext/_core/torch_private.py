@@ -1,4 +1,4 @@
-"""The only file that touches PyTorch's private names. tests/test_torch_private.py tests what we rely on in each.
+"""PyTorch's private names, apart from the compiler's. tests/core/test_torch_private.py tests what we rely on in each.
 
 A name that this PyTorch lacks does not stop the import. Using it raises `ChangedPyTorch`, and if the direct route
 needs it, every call goes through the dispatcher instead.
@@ -9,15 +9,12 @@ import sys
 import threading
 from collections.abc import Callable
 from contextlib import nullcontext
-from functools import cache, partial, reduce
-from operator import or_
-from types import SimpleNamespace
+from functools import cache, partial
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
 from torch.autograd import Function, forward_ad
-from torch.compiler import is_dynamo_compiling
 
 
 class ChangedPyTorch(RuntimeError):
@@ -42,7 +39,7 @@ class _Missing:
 missing: list[str] = []
 
 
-def _find(path: str) -> Any:
+def find(path: str) -> Any:
     try:
         return pkgutil.resolve_name(path)
     except (AttributeError, ImportError):
@@ -58,91 +55,37 @@ def find_now(path: str) -> Any:
         return _Missing(path)()
 
 
+def has(*names: Any) -> bool:
+    return not any(type(name) is _Missing for name in names)
+
+
 # ---- The direct route
 
-_keys_of = _find("torch._C:_dispatch_keys")
-_keys_of_thread = _find("torch._C:_dispatch_tls_local_include_set")
-_TYPES = Tensor, torch.nn.Parameter
-_TENSOR_KEYS: set[int] = set()
-_THREAD_KEYS: set[int] = set()
+keys_of = find("torch._C:_dispatch_keys")
+keys_of_thread = find("torch._C:_dispatch_tls_local_include_set")
+count_dispatch_modes = find("torch._C:_len_torch_dispatch_stack")
+has_function_mode = find("torch._C:_is_torch_function_mode_enabled")
+TensorGuards = find("torch._C._dynamo.guards:TensorGuards")
+# Inductor's allocators, which take half the time of `torch.empty`. The second uses the current device.
+empty_on_cpu = find("torch._C._dynamo.guards:_empty_strided_cpu")
+empty_on_gpu = find("torch._C._dynamo.guards:_empty_strided_cuda")
+current_gpu = getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device)
 
 
-def is_plain_tensor(x: Tensor) -> bool:
-    """An ordinary CPU or CUDA tensor. Whole key sets are compared, so any kind that we do not know is not plain."""
-    return type(x) in _TYPES and _keys_of(x).raw_repr() in _TENSOR_KEYS
-
-
-def is_plain(x: Tensor) -> bool:
-    """A plain tensor, with no compiler, tracer, transform or dispatch mode active."""
-    return (
-        not is_dynamo_compiling()
-        and type(x) in _TYPES
-        and _keys_of(x).raw_repr() in _TENSOR_KEYS
-        and _keys_of_thread().raw_repr() in _THREAD_KEYS
-        and forward_ad._current_level < 0
-    )
-
-
-def _open_direct_route() -> str | None:
-    """Notes the dispatch keys of ordinary tensors and threads, and returns the reason if it cannot."""
-
-    def bits(*names: str) -> int:
-        return reduce(or_, (torch.DispatchKeySet(getattr(torch.DispatchKey, name)).raw_repr() for name in names))
-
-    try:
-        for device in ("CPU", "CUDA"):
-            # An inference tensor has no autograd keys, and inference mode drops one key from the thread's.
-            _TENSOR_KEYS.add(bits(device, f"Autocast{device}", f"Autograd{device}", "ADInplaceOrView"))
-            _TENSOR_KEYS.add(bits(device, f"Autocast{device}"))
-        _THREAD_KEYS.update((bits("BackendSelect", "ADInplaceOrView"), bits("BackendSelect")))
-        _keys_of_thread().raw_repr(), _keys_of(torch.empty(0)).raw_repr(), forward_ad._current_level
-    except (AttributeError, TypeError, ChangedPyTorch) as error:
-        return f"PyTorch's dispatch keys cannot be read ({error})"
-    return None
-
-
-_why_closed = _open_direct_route()
-if _why_closed:
-    _TYPES = ()  # type: ignore[assignment]
-
-
-def why_direct_route_is_off() -> str | None:
-    """None if an ordinary call reaches its kernel directly."""
-    if _why_closed or is_plain(torch.empty(0, device="cpu")):
-        return _why_closed
-    return "an ordinary tensor has dispatch keys that this release of dropout_ext does not know"
-
-
-_TensorGuards = _find("torch._C._dynamo.guards:TensorGuards")
-_dispatch_modes = _find("torch._C:_len_torch_dispatch_stack")
-_has_function_mode = _find("torch._C:_is_torch_function_mode_enabled")
-_CAN_RECOGNISE = not (missing or _why_closed)
-
-
-def recogniser_of(x: Tensor) -> Callable[[Any], bool]:
-    """For a plain ``x``, a test that passes only for tensors of the same kind, in the same state of this thread.
-
-    It compares the type, dtype, device, shape, strides and dispatch keys in one call, which takes a fraction of the
-    time of `is_plain`. It does not see modes, so ask `nothing_is_watching` too.
-    """
-    return _TensorGuards(x, dynamic_dims_sizes=[list(x.shape)], dynamic_dims_strides=[list(x.stride())]).check
-
-
-def nothing_is_watching() -> bool:
-    """Whether no compiler, mode or forward AD is active."""
-    return _CAN_RECOGNISE and not (
-        is_dynamo_compiling() or _dispatch_modes() or _has_function_mode() or forward_ad._current_level >= 0
-    )
+def tensor_guard(*tensors: Tensor) -> Callable[..., bool]:
+    """A test for the same type, dtype, sizes, strides, ``requires_grad`` and dispatch keys, with the thread's."""
+    sizes, strides = [list(x.shape) for x in tensors], [list(x.stride()) for x in tensors]
+    return TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
 
 
 # ---- Operators and autograd
 
-OpOverload = _find("torch._ops:OpOverload")
-below_autograd = _find("torch._C:_AutoDispatchBelowAutograd")
-inside_torch_func = _find("torch._C:_are_functorch_transforms_active")
-_allow_one_level = _find("torch._functorch.utils:enable_single_level_autograd_function")
-is_forward_grad_enabled = _find("torch._C:_is_fwd_grad_enabled")
-set_forward_grad_enabled = _find("torch.autograd.forward_ad:_set_fwd_grad_enabled")
+OpOverload = find("torch._ops:OpOverload")
+below_autograd = find("torch._C:_AutoDispatchBelowAutograd")
+inside_torch_func = find("torch._C:_are_functorch_transforms_active")
+_allow_one_level = find("torch._functorch.utils:enable_single_level_autograd_function")
+is_forward_grad_enabled = find("torch._C:_is_fwd_grad_enabled")
+set_forward_grad_enabled = find("torch.autograd.forward_ad:_set_fwd_grad_enabled")
 
 
 def inside_forward_ad() -> bool:
@@ -158,15 +101,20 @@ def schema_of(operator: Any) -> Any:
     return operator._schema
 
 
-def one_level_function(name: str, **methods: Callable[..., Any]) -> Callable[..., Any]:
-    """The ``apply`` of an autograd Function that records at the current level of ``torch.func``, as C++ nodes do."""
+def one_level_function(
+    name: str, run_backward: Callable[..., Any], **methods: Callable[..., Any]
+) -> Callable[..., Any]:
+    """The ``apply`` of an autograd Function that records at the current level of ``torch.func``, as C++ nodes do.
+
+    The engine calls ``run_backward`` as a method of the node, and is spared a search for ``backward``.
+    """
     members = {label: staticmethod(method) for label, method in methods.items()}
     base = getattr(torch.autograd.function, "_SingleLevelFunction", Function)  # else torch.func refuses it
     if hasattr(Function, "_compiled_autograd_key"):
         members["_compiled_autograd_key"] = staticmethod(Function._compiled_autograd_key)
     function: Any = type(name, (base,), members)
     if hasattr(function, "_backward_cls"):
-        function._backward_cls.apply = methods["backward"]  # spares each call a search for it
+        function._backward_cls.apply = run_backward
     return function.apply
 
 
@@ -176,9 +124,9 @@ def apply_at_this_level(apply: Callable[..., Any], *arguments: Any) -> Any:
         return apply(*arguments)
 
 
-_no_dispatch_modes = _find("torch._C:_DisableTorchDispatch")
-_no_function_modes = _find("torch._C:DisableTorchFunction")
-_no_transforms = _find("torch._C:_DisableFuncTorch")
+_no_dispatch_modes = find("torch._C:_DisableTorchDispatch")
+_no_function_modes = find("torch._C:DisableTorchFunction")
+_no_transforms = find("torch._C:_DisableFuncTorch")
 
 
 def unobserved(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -188,9 +136,9 @@ def unobserved(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> An
         return function(*args, **kwargs)
 
 
-_graph_task = _find("torch._C:_current_graph_task_id")
-_running_node = _find("torch._C:_current_autograd_node")
-next_node_number = _find("torch._C._autograd:_get_sequence_nr")
+_graph_task = find("torch._C:_current_graph_task_id")
+_running_node = find("torch._C:_current_autograd_node")
+next_node_number = find("torch._C._autograd:_get_sequence_nr")
 
 
 def inside_backward() -> bool:
@@ -208,7 +156,7 @@ def after_backward(callback: Callable[[], object]) -> None:
     find_now("torch.autograd:Variable._execution_engine.queue_callback")(callback)
 
 
-_top_saved_tensor_hooks = _find("torch._C._autograd:_top_saved_tensors_default_hooks")
+_top_saved_tensor_hooks = find("torch._C._autograd:_top_saved_tensors_default_hooks")
 
 
 def may_be_checkpointed() -> bool:
@@ -216,131 +164,34 @@ def may_be_checkpointed() -> bool:
     return not is_forward_grad_enabled() or _top_saved_tensor_hooks(True) is not None
 
 
-def check_patch_is_possible() -> None:
-    """Raises `ChangedPyTorch` now, before any kernel of PyTorch's has been replaced."""
-    for needed in (inside_backward, running_node_number, next_node_number, may_be_checkpointed, running_compilation):
-        unobserved(needed)
-
-
-# ---- The compiler
-
-_TracingContext = _find("torch._guards:TracingContext")
-
-
-def running_compilation() -> Any:
-    """An object that lives as long as this thread's current compilation does, or None."""
-    return _TracingContext.try_get()
-
-
-def _dynamo_output() -> Any:
-    """What Dynamo is building in this thread, or None if something else is compiling."""
-    if "torch._dynamo" not in sys.modules:
-        return None
-    translator = getattr(find_now("torch._dynamo.symbolic_convert:tls"), "current_tx", None)
-    return translator and translator.output
-
-
-def guard_compiled_code(holds: Callable[[], bool], description: str) -> None:
-    """Makes the code that Dynamo is compiling run only while ``holds()``, and compile again otherwise."""
-
-    def add_guard(builder: Any, guard: Any) -> None:
-        builder.guard_manager.root.add_lambda_guard(lambda *_: holds(), [description], None)
-
-    if _dynamo_output():
-        source = find_now("torch._dynamo.source:GlobalStateSource")()
-        running_compilation().guards_context.dynamo_guards.add(source.make_guard(add_guard))
-
-
-def _depends_on_more_than_this_graph() -> None:
-    pass
-
-
-def keep_out_of_graph_cache() -> None:
-    """AOTAutograd caches by Dynamo's graph alone, but not a graph that calls a function unknown to it."""
-    if output := _dynamo_output():
-        output.root_tracer.create_node("call_function", _depends_on_more_than_this_graph, (), {})
-
-
-def discard_compiled_code() -> None:
-    if "torch._dynamo" in sys.modules:
-        find_now("torch._dynamo:reset_code_caches")()
-
-
-def wrap_compiler_kernels(operator: Any, wrap: Callable[[Any], Any]) -> None:
-    """Wraps the Python kernels that stand in for the operator's composite one while PyTorch compiles."""
-    for key in (torch.DispatchKey.Autograd, torch.DispatchKey.CompositeImplicitAutograd):
-        if key in operator.py_kernels:
-            operator.py_kernels[key] = wrap(operator.py_kernels[key])
-    operator._dispatch_cache.clear()
-
-
-def has_memory_budget() -> bool:
-    """Whether the graph that is being compiled may recompute any operator to save memory, even a random one."""
-    annotations = torch.fx.traceback.get_current_meta().get("custom", {})
-    annotated = getattr(torch.fx.traceback, "MEMORY_BUDGET_ANNOTATION_KEY", None) in annotations
-    config = find_now("torch._functorch.config")
-    return annotated or config.activation_memory_budget < 1 or config.aggressive_recomputation
-
-
-def traced_node(x: Tensor) -> torch.fx.Node | None:
-    """The node that stands for ``x`` in the graph that is being recorded, if there is one."""
-    mode = find_now("torch.fx.experimental.proxy_tensor:get_proxy_mode")()
-    if mode is None:
-        return None
-    if isinstance(x, find_now("torch._subclasses.functional_tensor:FunctionalTensor")):
-        x = x.from_functional()
-    slot = find_now("torch.fx.experimental.proxy_tensor:get_proxy_slot")(x, mode.tracer, None)
-    return slot and slot.proxy.node
-
-
-def rewrite_random_masks(applies: Callable[[torch.fx.Node], bool], mask_of: Callable[..., Tensor]) -> None:
-    """Has Inductor replace each ``rand(size) > p`` that ``applies`` accepts by ``mask_of(size, p)``.
-
-    That happens after Inductor has looked for attention, and before it writes its own random numbers.
-    """
-    matcher, aten = find_now("torch._inductor.pattern_matcher"), torch.ops.aten
-    passes = find_now("torch._inductor.fx_passes.replace_random:patterns")
-
-    def accepts(match: Any) -> bool:
-        drawn = match.args[0]
-        return getattr(drawn, "target", None) is aten.rand.default and len(drawn.users) == 1 and applies(match.nodes[0])
-
-    def replace(match: Any, drawn: torch.fx.Node, p: float) -> None:
-        match.replace_by_example(mask_of, [drawn.args[0], p], run_functional_passes=False)
-        match.graph.erase_node(drawn)
-
-    pattern = matcher.CallFunction(aten.gt.Scalar, matcher.Arg(), matcher.Arg())
-    matcher.register_graph_pattern(pattern, accepts, pass_dict=passes)(replace)
-
-
 # `torch.compiler.disable`, but without importing Dynamo until the function is called.
-never_compiled = _find("torch._compile:_disable_dynamo")
+never_compiled = find("torch._compile:_disable_dynamo")
 if isinstance(never_compiled, _Missing):
     never_compiled = torch.compiler.disable
 
 
 # ---- Watching a model
 
-pytree = _find("torch.utils._pytree")
-_TorchDispatchMode = _find("torch.utils._python_dispatch:TorchDispatchMode")
-_push_mode = _find("torch._C:_push_on_torch_dispatch_stack")
-_pop_mode = _find("torch._C:_pop_torch_dispatch_stack")
-_exclude_keys = _find("torch._C:_ExcludeDispatchKeyGuard")
-_force_keys = _find("torch._C:_ForceDispatchKeyGuard")
-_excluded_keys = _find("torch._C:_dispatch_tls_local_exclude_set")
-_state_outside_mode = _find("torch._C:_RestorePythonTLSSnapshot")
-_has_kernel = _find("torch._C:_dispatch_has_kernel_for_dispatch_key")
-_any_autocast = _find("torch._C:_is_any_autocast_enabled")
-_storage_users = _find("torch._C:_storage_Use_Count")
-_tell_guards_of_mode = _find("torch._C._dynamo.guards:set_is_in_mode_without_ignore_compile_internals")
-_frames = _find("torch._C._dynamo.eval_frame")
-no_autocast = _find("torch._C:_DisableAutocast")
-no_torch_function = _find("torch._C:_disabled_torch_function_impl")
+pytree = find("torch.utils._pytree")
+_TorchDispatchMode = find("torch.utils._python_dispatch:TorchDispatchMode")
+_push_mode = find("torch._C:_push_on_torch_dispatch_stack")
+_pop_mode = find("torch._C:_pop_torch_dispatch_stack")
+_exclude_keys = find("torch._C:_ExcludeDispatchKeyGuard")
+_force_keys = find("torch._C:_ForceDispatchKeyGuard")
+_excluded_keys = find("torch._C:_dispatch_tls_local_exclude_set")
+_state_outside_mode = find("torch._C:_RestorePythonTLSSnapshot")
+_has_kernel = find("torch._C:_dispatch_has_kernel_for_dispatch_key")
+_any_autocast = find("torch._C:_is_any_autocast_enabled")
+_storage_users = find("torch._C:_storage_Use_Count")
+_tell_guards_of_mode = find("torch._C._dynamo.guards:set_is_in_mode_without_ignore_compile_internals")
+_frames = find("torch._C._dynamo.eval_frame")
+no_autocast = find("torch._C:_DisableAutocast")
+no_torch_function = find("torch._C:_disabled_torch_function_impl")
 # Takes a tensor's storage from it. Whatever then asks for its memory gets this error, until its `data` is set.
 # Only PyTorch's GPU builds have it.
 hide_storage = getattr(torch._C, "_set_storage_access_error_msg", None)
 # Makes any request for a writable pointer into a tensor's storage an error.
-refuse_pointers = _find("torch._C:_set_throw_on_mutable_data_ptr")
+refuse_pointers = find("torch._C:_set_throw_on_mutable_data_ptr")
 
 
 @cache
@@ -388,8 +239,8 @@ class ThreadState:
 
     def __init__(self) -> None:
         self._keys, self._modes, self._grad = (
-            (_keys_of_thread(), _excluded_keys()),
-            _dispatch_modes(),
+            (keys_of_thread(), _excluded_keys()),
+            count_dispatch_modes(),
             torch.is_grad_enabled(),
         )
 
@@ -406,7 +257,7 @@ class ThreadState:
         return _force_keys(*self._keys)
 
     def restore(self) -> None:
-        while _dispatch_modes() > self._modes:
+        while count_dispatch_modes() > self._modes:
             _pop_mode(None)
         _tell_guards_of_mode(self._modes > 0)
         _eager_threads.remove(self)
@@ -515,8 +366,6 @@ def assuming_nothing(fake: Tensor, is_on: bool) -> Any:
 
 # ---- Modules
 
-_PACKAGE_OF_TORCH_LAYERS = nn.modules.__path__[0]
-
 
 def children_of(module: nn.Module) -> dict[str, Any]:
     """The module's children by name. Unlike ``named_children``, this lists a child that is used twice both times."""
@@ -580,75 +429,17 @@ class WideBuffers(nn.Module):
         return super()._apply(convert, recurse)
 
 
-def torch_layer_reading() -> str | None:
-    """For a call from ``__getattr__``: which of PyTorch's layers reads the attribute in its ``forward``, if any.
-
-    The result is the name of that layer's file, such as ``"activation.py"`` for ``nn.MultiheadAttention``.
-    """
-    if is_dynamo_compiling():
-        return _torch_layer_in_trace()
-    frame: Any = sys._getframe(2)
-    while frame is not None and frame.f_code.co_name == "__getattr__":
-        frame = frame.f_back
-    return None if frame is None else _torch_layer_at(frame.f_code.co_filename, frame.f_code.co_name)
-
-
-def _torch_layer_at(file: str, function: str) -> str | None:
-    # After a graph break, the compiler runs the rest of forward under a longer name.
-    if "forward" in function and file.startswith(_PACKAGE_OF_TORCH_LAYERS):
-        return file[len(_PACKAGE_OF_TORCH_LAYERS) + 1 :]
-    return None
-
-
-def _torch_layer_in_trace() -> str | None:
-    """The same answer from the frames that Dynamo is tracing, which are not on Python's stack."""
-    for frame in reversed(find_now("torch._guards:TracingContext.extract_stack")()):
-        if frame.name not in ("__getattr__", "torch_layer_reading"):
-            return _torch_layer_at(frame.filename, frame.name)
-    return None
-
-
-# This is all that torch.compiler.assume_constant_result does, but calling it would load Dynamo, which takes a second.
-_torch_layer_in_trace._dynamo_marked_constant = True  # type: ignore[attr-defined]
+def mark_constant_for_dynamo(function: Callable[..., Any]) -> None:
+    """All that ``torch.compiler.assume_constant_result`` does, without loading Dynamo, which takes a second."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 # ---- GPUs
 
-raw_stream = getattr(torch._C, "_cuda_getCurrentRawStream", lambda index: torch.cuda.current_stream(index).cuda_stream)
-spin_gpu = _find("torch.cuda:_sleep")
+spin_gpu = find("torch.cuda:_sleep")
 
 
-# ---- Inductor's lowerings, and DTensors
-
-
-def inductor_is_loaded() -> bool:
-    return "torch._inductor.lowering" in sys.modules
-
-
-def inductor_names() -> SimpleNamespace:
-    """What a lowering is written with. ``ops`` builds the value of one element, and ``graph()`` is being lowered."""
-    lowering, virtualized = "torch._inductor.lowering", "torch._inductor.virtualized"
-    state = find_now(f"{virtualized}:V")
-    return SimpleNamespace(
-        register=partial(find_now(f"{lowering}:register_lowering"), type_promotion_kind=None),
-        opaque=partial(find_now(f"{lowering}:fallback_handler"), add_to_fallback_set=False),
-        pointwise=find_now("torch._inductor.ir:Pointwise.create"),
-        ops=find_now(f"{virtualized}:ops"),
-        quotient=find_now("torch.utils._sympy.functions:FloorDiv"),
-        is_known_at_most=lambda size, limit: state.graph.sizevars.statically_known_leq(size, limit),
-    )
-
-
-def add_to_inductor_cache_keys(name: str, version: str) -> None:
-    """Makes the compiler's disk caches depend on ``version``, if the compiler is loaded. ``name`` must be no function.
-
-    PyTorch provides this setting for functions whose code it cannot see. Each thread has its own copy of the default.
-    """
-    if config := sys.modules.get("torch._inductor.config"):
-        setting = "unsafe_marked_cacheable_functions"
-        if getattr(config, setting).get(name) != version:
-            setattr(config, setting, getattr(config, setting) | {name: version})
-            config._config[setting].default[name] = version
+# ---- DTensors
 
 
 def dtensor_like(local: Tensor, like: Any) -> Tensor:

@@ -7,25 +7,25 @@ parameters, and x only for the scale's gradient. It takes each row's statistics 
 - ``add_norm_backward(grad_out, grad_sum, sum, x, parameters, options, (for_x, for_residual, for_parameters))``
 
 ``parameters`` is ``(weight, bias, x_bias, scale)`` and ``options`` is ``(key, noise, geometry, rms, eps)``. The rows of
-``for_parameters`` take the first two, three or four of their gradients. Any tensor but the first may be None, except
-``out`` and backward's ``sum``. The residual has the sum's dtype.
+``for_parameters`` take the first two, three or four of their gradients, on the CPU in the dtype that sums are taken in.
+Any tensor but the first may be None, except ``out`` and backward's ``sum``. The residual has the sum's dtype.
 """
 
 import math
-from collections.abc import Sequence
-from functools import lru_cache
-from typing import Any, NamedTuple, NoReturn
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, contiguous_format, empty_like
+from torch import Tensor
 
-from .._core.checks import DTYPES, check_beside, check_storage, check_supported, sum_dtype
-from .._core.keys import Key, key_beside
-from .._core.layout import Dims, layout_of
+from .._core.checks import DTYPES, check_beside, check_supported, sum_dtype
+from .._core.entry import converting
+from .._core.keys import Key
+from .._core.layout import Dims, Geometry, allocator, empty_in_order, layout_of
 from .._core.noise_kinds import noise_of
-from .._core.primitive import Primitive
-from .._core.torch_private import inside_forward_ad, is_plain, is_plain_tensor
-from ..backends import kernel_for
+from .._core.primitive import Primitive, Run
+from .._core.torch_private import inside_forward_ad
+from ..backends import Kernel, kernel_for
 from .fused import dtype_of_sum
 from .noise import NOISE
 
@@ -35,7 +35,7 @@ Parameters = Sequence[Tensor | None]
 
 
 class Options(NamedTuple):
-    """What follows the key in both schemas."""
+    """What follows the key in the forward operator's schema."""
 
     p: float
     shared: Dims
@@ -43,6 +43,39 @@ class Options(NamedTuple):
     eps: float
     x_dtype: torch.dtype  # for backward, which does not keep x
     window: Dims
+    parameter_dtype: torch.dtype | None = None  # for backward: that of all the parameters, if they have one
+
+
+class Backward(NamedTuple):
+    """The backward operator's arguments."""
+
+    grad_out: Tensor
+    grad_sum: Tensor | None
+    total: Tensor
+    x: Tensor | None
+    weight: Tensor | None
+    x_bias: Tensor | None
+    scale: Tensor | None
+    key: Key
+    p: float
+    shared: Dims
+    rms: bool
+    eps: float
+    x_dtype: torch.dtype
+    window: Dims
+    for_x: bool
+    for_residual: bool
+    parameters: int
+    parameter_dtype: torch.dtype | None = None
+
+    def results(self) -> list[tuple[Sequence[int], torch.dtype]]:
+        """The shape and dtype of each."""
+        shape, dtype = self.total.shape, self.total.dtype
+        return [
+            (shape if self.for_x else (0,), self.x_dtype),
+            (shape if self.for_residual else (0,), dtype),
+            ((self.parameters, shape[-1]), self.parameter_dtype or sum_dtype(dtype)),
+        ]
 
 
 _OPTIONS = "float p, int[] shared, bool rms, float eps, ScalarType x_dtype, SymInt[] window"
@@ -53,35 +86,17 @@ def check_eps(eps: float) -> None:
         raise ValueError(f"eps has to be finite and not negative, but got {eps}")
 
 
-def are_plain(first: Tensor, *others: Any) -> bool:
-    """Whether a call is plain. Of ``others``, only the tensors count."""
-    if not is_plain(first):
-        return False
-    for other in others:  # noqa: SIM110 (a generator would take longer than the tests do)
-        if other is not None and isinstance(other, Tensor) and not is_plain_tensor(other):
-            return False
-    return True
-
-
-def _refuse(name: str, part: Tensor, x: Tensor, shape: tuple[int, ...]) -> NoReturn:
-    check_beside(name, part, x, shape)
-    raise TypeError(f"{name} has dtype {part.dtype}; it has to be float32, float64, float16 or bfloat16")
-
-
 def check_parts(x: Tensor, residual: Tensor | None, parameters: Parameters, second: str = "residual") -> None:
     """Checks shapes, devices and dtypes. ``second`` is the name of the tensor in the residual's place."""
-    shape, device = x.shape, x.device
-    if not shape:
+    if not x.dim():
         raise ValueError("x is a scalar, but the norm needs a last dimension")
     if x.dtype not in DTYPES:
         check_supported(x)
-    wanted, row = tuple(shape), (shape[-1],)
-    for index, part in enumerate((residual, *parameters)):
-        if part is not None and not (
-            isinstance(part, Tensor) and part.shape == wanted and part.device == device and part.dtype in DTYPES
-        ):
-            _refuse((second, *PARAMETERS)[index], part, x, wanted)
-        wanted = row
+    for name, part in zip((second, *PARAMETERS), (residual, *parameters), strict=False):
+        if part is not None:
+            check_beside(name, part, x, x.shape if name == second else x.shape[-1:])
+            if part.dtype not in DTYPES:
+                raise TypeError(f"{name} has dtype {part.dtype}; it has to be float32, float64, float16 or bfloat16")
 
 
 def result_dtypes(x: Tensor, residual: Tensor | None, weight: Tensor | None) -> tuple[torch.dtype, torch.dtype]:
@@ -122,108 +137,41 @@ def torch_norm(total: Tensor, weight: Tensor | None, bias: Tensor | None, rms: b
     return out if bias is None else out + bias
 
 
-def _dropout(x: Tensor, key: Key, options: Options) -> Tensor:
+def _dropout(x: Tensor, key: Key, options: Options | Backward) -> Tensor:
     if options.p == 0:
         return x
     return NOISE(x, key, "bernoulli", options.p, tuple(range(x.dim())), options.shared, False, options.window)
 
 
-def _readable(x: Tensor, dtype: torch.dtype, rows_anywhere: bool = False) -> Tensor:
-    """``x`` in this dtype and contiguous, or with contiguous rows if those may lie anywhere."""
-    if x.dtype == dtype and (x.is_contiguous() or (rows_anywhere and x.stride(-1) == 1)):
-        return x
-    check_storage(x)
-    return _empty(x, dtype).copy_(x)
-
-
-def _empty(like: Tensor, dtype: torch.dtype) -> Tensor:
-    return empty_like(like, dtype=dtype, memory_format=contiguous_format)
-
-
-def _parameters_for(dtype: torch.dtype, parameters: Parameters) -> tuple:
-    """The kernels read parameters of any dtype, except that float64 goes only with float64."""
-    wide, readable = sum_dtype(dtype), []
-    for part in parameters:
-        if part is not None and not (part.dtype == dtype and part.is_contiguous()):
-            part = _readable(part, part.dtype if sum_dtype(part.dtype) == wide else wide)
-        readable.append(part)
-    return tuple(readable)
-
-
-@lru_cache(maxsize=1024)
-def _settings(shape: Dims, dtype: torch.dtype, options: Options) -> tuple | None:
-    """The kernels' ``options`` after the key, for a sum of this dtype. None if no kernel takes the call."""
-    geometry = layout_of(shape, tuple(range(len(shape))), options.shared, False, options.window).geometry
-    if not geometry or not geometry.size or dtype not in (options.x_dtype, sum_dtype(options.x_dtype)):
+def _copier(x: Tensor | None, dtype: torch.dtype, rows_anywhere: bool = False) -> Callable[[Tensor], Tensor] | None:
+    """None if ``x`` has this dtype and is contiguous, or has contiguous rows where those may lie anywhere."""
+    if x is None or (x.dtype == dtype and (x.is_contiguous() or (rows_anywhere and x.stride(-1) == 1))):
         return None
-    return noise_of("bernoulli", options.p), geometry, options.rms, options.eps
+    empty = allocator(x, x.shape, dtype)
+    return lambda x: empty().copy_(x)
 
 
-def forward(
-    x: Tensor, residual: Tensor | None, parameters: Parameters, key: Key, options: Options, keeps_sum: bool
-) -> tuple[Tensor, Tensor | None]:
-    """The operator on plain tensors that `check_parts` has passed. A sum that is not kept never goes to memory."""
-    out_dtype, dtype = result_dtypes(x, residual, parameters[0])
-    kernel, settings = kernel_for("add_norm", x.device), _settings(x.shape, dtype, options)
-    # The CPU's binding checks every tensor itself, and its kernels find each row wherever it lies.
-    native = kernel is not None and kernel.backend == "cpu"
-    if not (native and settings):
-        check_storage(x, residual, *parameters)
-    if kernel is None or settings is None:
-        return ADD_NORM.reference(x, residual, *parameters, key, *options)
-    out, total = _empty(x, out_dtype), _empty(x, dtype) if keeps_sum else None
-    kernel.run(
-        _readable(x, x.dtype, native),
-        residual if residual is None else _readable(residual, dtype, native),
-        _parameters_for(dtype, parameters),
-        (key if type(key) is list else key_beside(x, key), *settings),  # type: ignore[arg-type]
-        out,
-        total,
-    )
-    return out, total
+def _parameter_copiers(dtype: torch.dtype, parameters: Parameters) -> list:
+    """The kernels read parameters of any dtype, except that float64 goes only with float64."""
+    wide = sum_dtype(dtype)
+    return [
+        part if part is None else _copier(part, part.dtype if sum_dtype(part.dtype) == wide else wide)
+        for part in parameters
+    ]
 
 
-def _check_backward(grad_out: Tensor, grad_sum: Tensor | None, saved: Sequence[Any], count: int) -> None:
-    total, x, weight, x_bias, scale = saved
-    check_parts(total, grad_out, (weight, None, x_bias, scale), "the output's gradient")
-    check_parts(total, grad_sum, (), "the sum's gradient")
-    check_parts(total, x, (), "the saved x")
-    check_storage(grad_out, grad_sum, *saved)
-    if count not in ((0, 2, 3) if x is None else (4,)):
-        raise ValueError(f"parameters has to be 0, 2 or 3, or 4 if x is given, but got {count}")
+def _kernel_and_geometry(
+    name: str, like: Tensor, dtype: torch.dtype, options: Options | Backward
+) -> tuple[Kernel, Geometry] | None:
+    """For a sum of this dtype. None if no kernel takes the call."""
+    noise_of("bernoulli", options.p)
+    geometry = layout_of(like.shape, tuple(range(like.dim())), options.shared, False, options.window).geometry
+    kernel, can_mix = kernel_for(name, like.device), dtype in (options.x_dtype, sum_dtype(options.x_dtype))
+    return (kernel, geometry) if kernel and geometry and geometry.size and can_mix else None
 
 
-def _backward(
-    grad_out: Tensor, grad_sum: Tensor | None, saved: Sequence[Any], key: Key, options: Options, wanted: Sequence[Any]
-) -> tuple:
-    """The backward operator on plain tensors, except that a result that is not wanted may be None."""
-    (total, x, weight, x_bias, scale), (for_x, for_residual, count) = saved, wanted
-    dtype, x_dtype = total.dtype, options.x_dtype
-    kernel, settings = kernel_for("add_norm_backward", total.device), _settings(total.shape, dtype, options)
-    native = kernel is not None and kernel.backend == "cpu"
-    if not (native and settings):
-        _check_backward(grad_out, grad_sum, saved, count)
-    if kernel is None or settings is None:
-        return ADD_NORM_BACKWARD.reference(grad_out, grad_sum, *saved, key, *options, *wanted)
-    results = (
-        _empty(total, x_dtype) if for_x else None,
-        _empty(total, dtype) if for_residual else None,
-        _for_parameters(total, count) if count else None,
-    )
-    kernel.run(
-        _readable(grad_out, x_dtype if grad_out.dtype == x_dtype else dtype, native),
-        grad_sum if grad_sum is None else _readable(grad_sum, dtype, native),
-        _readable(total, dtype),
-        x if x is None else _readable(x, x_dtype),
-        _parameters_for(dtype, (weight, None, x_bias, scale)),
-        (key if type(key) is list else key_beside(total, key), *settings),  # type: ignore[arg-type]
-        results,
-    )
-    return results
-
-
-def _for_parameters(total: Tensor, count: int) -> Tensor:
-    return torch.empty(count, *total.shape[-1:], dtype=sum_dtype(total.dtype), device=total.device)
+def _nothing() -> None:
+    return None
 
 
 class AddNorm(Primitive):
@@ -231,25 +179,41 @@ class AddNorm(Primitive):
 
     schema = (
         "add_norm(Tensor x, Tensor? residual, Tensor? weight, Tensor? bias, Tensor? x_bias, Tensor? scale, "
-        f"Tensor key, {_OPTIONS}) -> (Tensor, Tensor)"
+        f"Tensor key, {_OPTIONS}, ScalarType? parameter_dtype=None) -> (Tensor, Tensor)"
     )
     takes_missing_grads = True
 
-    def launch(self, x: Tensor, residual: Tensor | None, *rest: Any) -> tuple:
+    def plan(self, x: Tensor, residual: Tensor | None, *rest: Any, keeps_sum: bool = True) -> Run:
+        """A sum that is not kept never goes to memory, and None takes its place."""
         parameters, options = rest[:4], Options(*rest[5:])
         check_parts(x, residual, parameters)
         if x.dtype != options.x_dtype:
             raise ValueError(f"x has dtype {x.dtype}, but x_dtype is {options.x_dtype}")
-        return forward(x, residual, parameters, rest[4], options, True)
+        out_dtype, dtype = result_dtypes(x, residual, parameters[0])
+        if (found := _kernel_and_geometry("add_norm", x, dtype, options)) is None:
+            return self.reference
+        ((backend, write), geometry), rms, eps = found, options.rms, options.eps
+        empty_out, empty_sum = allocator(x, x.shape, out_dtype), allocator(x, x.shape, dtype) if keeps_sum else _nothing
 
-    def recorded(self, x: Tensor, residual: Tensor | None, parameters: Parameters, key: Key, options: Options) -> tuple:
-        """`forward` with an autograd node. It spares a call the checks that its caller has made."""
-        return self._record(
-            lambda *_: forward(x, residual, parameters, key, options, True), (key, *options), x, residual, *parameters
-        )
+        def run(
+            x: Tensor, residual: Any, weight: Any, bias: Any, x_bias: Any, scale: Any, key: Key, p: float, *_: Any
+        ) -> tuple:
+            out, total = empty_out(), empty_sum()
+            write(
+                x,
+                residual,
+                (weight, bias, x_bias, scale),
+                (key, noise_of("bernoulli", p), geometry, rms, eps),
+                out,
+                total,
+            )
+            return out, total
+
+        copiers = _copier(x, x.dtype, backend == "cpu"), _copier(residual, dtype, backend == "cpu")
+        return converting(run, *copiers, *_parameter_copiers(dtype, parameters))
 
     def fake(self, x: Tensor, residual: Tensor | None, weight: Tensor | None, *_: Any) -> tuple[Tensor, ...]:
-        return tuple(_empty(x, dtype) for dtype in result_dtypes(x, residual, weight))
+        return tuple(empty_in_order(x, tuple(range(x.dim())), dtype) for dtype in result_dtypes(x, residual, weight))
 
     def expansion(self, x: Tensor, residual: Tensor | None, *rest: Any) -> tuple[Tensor, Tensor]:
         (weight, bias, x_bias, scale, key), options = rest[:5], Options(*rest[5:])
@@ -265,21 +229,22 @@ class AddNorm(Primitive):
         return branch(out, bias, None).to(out_dtype), total
 
     def saved(self, needs: Sequence[bool], out: tuple, x: Tensor, _: Any, weight: Any, *rest: Any) -> tuple:
-        _, x_bias, scale = rest[:3]
-        return out[1], x if needs[5] else None, weight, x_bias if needs[5] else None, scale
+        (_, x_bias, scale), needs_scale = rest[:3], needs[-1]
+        return out[1], x if needs_scale else None, weight, x_bias if needs_scale else None, scale
 
-    def vjp(self, needs: Sequence[bool], saved: tuple, grads: tuple, key: Key, *rest: Any) -> tuple:
-        (grad_out, grad_sum), (total, _, _, _, scale), options = grads, saved, Options(*rest)
+    def vjp(self, needs: Sequence[bool], saved: tuple, grads: tuple, key: Key, *options: Any) -> tuple:
+        (grad_out, grad_sum), (total, _, _, _, scale) = grads, saved
+        needs_x, needs_residual, needs_weight, needs_bias, needs_x_bias, needs_scale = needs
+        p, shared, rms, eps, x_dtype, window, parameter_dtype = options
         if grad_out is None:
             grad_out = torch.zeros_like(total)
         # Where x enters the sum as it is, one tensor is the gradient of both terms.
-        alike = options.p == 0 and scale is None and options.x_dtype == total.dtype
-        count = 4 if needs[5] else 3 if needs[4] else 2 if needs[2] or needs[3] else 0
-        wanted = (False, needs[0] or needs[1], count) if alike else (needs[0], needs[1], count)
-        if not torch.is_grad_enabled() and are_plain(grad_out, grad_sum, *saved, key):
-            for_x, for_residual, rows = _backward(grad_out, grad_sum, saved, key, options, wanted)
-        else:
-            for_x, for_residual, rows = ADD_NORM_BACKWARD(grad_out, grad_sum, *saved, key, *rest, *wanted)
+        alike = p == 0 and scale is None and x_dtype == total.dtype
+        count = 4 if needs_scale else 3 if needs_x_bias else 2 if needs_weight or needs_bias else 0
+        wanted = (False, needs_x or needs_residual) if alike else (needs_x, needs_residual)
+        for_x, for_residual, rows = ADD_NORM_BACKWARD(
+            grad_out, grad_sum, *saved, key, p, shared, rms, eps, x_dtype, window, *wanted, count, parameter_dtype
+        )
         gradients = for_residual if alike else for_x, for_residual, *(rows.unbind() if count else ())
         return tuple([gradients[index] if needed else None for index, needed in enumerate(needs)])
 
@@ -289,43 +254,79 @@ class AddNormBackward(Primitive):
 
     schema = (
         "add_norm_backward(Tensor grad_out, Tensor? grad_sum, Tensor sum, Tensor? x, Tensor? weight, Tensor? x_bias, "
-        f"Tensor? scale, Tensor key, {_OPTIONS}, bool for_x, bool for_residual, int parameters) "
-        "-> (Tensor, Tensor, Tensor)"
+        f"Tensor? scale, Tensor key, {_OPTIONS}, bool for_x, bool for_residual, int parameters, "
+        "ScalarType? parameter_dtype=None) -> (Tensor, Tensor, Tensor)"
     )
 
-    def launch(self, grad_out: Tensor, grad_sum: Tensor | None, *rest: Any) -> tuple:
-        saved, key, options, wanted = rest[:5], rest[5], Options(*rest[6:-3]), rest[-3:]
-        results = _backward(grad_out, grad_sum, saved, key, options, wanted)
-        if all(wanted):
-            return results
-        empties = self.fake(grad_out, grad_sum, *rest[:-3], False, False, 0)
-        return tuple(empty if result is None else result for result, empty in zip(results, empties, strict=True))
+    def plan(self, *arguments: Any) -> Run:
+        call = Backward(*arguments)
+        total, parameters = call.total, (call.weight, call.x_bias, call.scale)
+        check_parts(total, call.grad_out, (call.weight, None, call.x_bias, call.scale), "the output's gradient")
+        check_parts(total, call.grad_sum, (), "the sum's gradient")
+        check_parts(total, call.x, (), "the saved x")
+        if call.parameters not in ((0, 2, 3) if call.x is None else (4,)):
+            raise ValueError(f"parameters has to be 0, 2 or 3, or 4 if x is given, but got {call.parameters}")
+        if (found := _kernel_and_geometry("add_norm_backward", total, total.dtype, call)) is None:
+            return self.reference
+        ((backend, write), geometry), rms, eps = found, call.rms, call.eps
+        *for_rows, (shape, dtype) = call.results()
+        written = sum_dtype(total.dtype) if backend == "cpu" else dtype
+        empty_x, empty_residual, empty_parameters = (allocator(total, *each) for each in (*for_rows, (shape, written)))
+        wants_x, wants_residual, count = call.for_x, call.for_residual, call.parameters
 
-    def fake(self, grad_out: Tensor, grad_sum: Any, total: Tensor, *rest: Any) -> tuple[Tensor, ...]:
-        x_dtype, _, for_x, for_residual, count = rest[-5:]
-        return (
-            _empty(total, x_dtype) if for_x else total.new_empty(0, dtype=x_dtype),
-            _empty(total, total.dtype) if for_residual else total.new_empty(0),
-            _for_parameters(total, count),
+        def run(
+            grad_out: Tensor,
+            grad_sum: Any,
+            total: Tensor,
+            x: Any,
+            weight: Any,
+            x_bias: Any,
+            scale: Any,
+            key: Key,
+            p: float,
+            *_: Any,
+        ) -> tuple:
+            for_x, for_residual, rows = empty_x(), empty_residual(), empty_parameters()
+            options = key, noise_of("bernoulli", p), geometry, rms, eps
+            results = for_x if wants_x else None, for_residual if wants_residual else None, rows if count else None
+            write(grad_out, grad_sum, total, x, (weight, None, x_bias, scale), options, results)
+            return for_x, for_residual, rows if written == dtype else rows.to(dtype)
+
+        return converting(
+            run,
+            _copier(
+                call.grad_out, call.x_dtype if call.grad_out.dtype == call.x_dtype else total.dtype, backend == "cpu"
+            ),
+            _copier(call.grad_sum, total.dtype, backend == "cpu"),
+            _copier(total, total.dtype),
+            _copier(call.x, call.x_dtype),
+            *_parameter_copiers(total.dtype, parameters),
         )
 
-    def expansion(self, grad_out: Tensor, grad_sum: Tensor | None, total: Tensor, x: Any, *rest: Any) -> tuple:
-        (weight, x_bias, scale, key), options, (for_x, for_residual, count) = rest[:4], Options(*rest[4:-3]), rest[-3:]
-        wide, width = sum_dtype(total.dtype), total.shape[-1]
-        normalised, factor = _normalised(total.to(wide), options.rms, options.eps)
-        grad = branch(grad_out.to(wide), None, weight)
-        grad = grad if options.rms else grad - grad.mean(-1, keepdim=True)
+    def fake(self, *arguments: Any) -> tuple[Tensor, ...]:
+        call = Backward(*arguments)
+        return tuple(call.total.new_empty(shape, dtype=dtype) for shape, dtype in call.results())
+
+    def expansion(self, *arguments: Any) -> tuple:
+        call = Backward(*arguments)
+        total, wide = call.total, sum_dtype(call.total.dtype)
+        normalised, factor = _normalised(total.to(wide), call.rms, call.eps)
+        grad = branch(call.grad_out.to(wide), None, call.weight)
+        grad = grad if call.rms else grad - grad.mean(-1, keepdim=True)
         grad = grad - normalised * (grad * normalised).mean(-1, keepdim=True)
-        grad = grad * factor if grad_sum is None else grad * factor + grad_sum
-        passed = _dropout(grad, key, options)
-        grad_x = branch(passed, None, scale)
-        terms = [grad_out * normalised, grad_out.to(wide), grad_x][:count]
-        terms += [] if x is None else [passed * branch(x.to(wide), x_bias, None)]
-        return (
-            grad_x.to(options.x_dtype) if for_x else total.new_empty(0, dtype=options.x_dtype),
-            grad.to(total.dtype) if for_residual else total.new_empty(0),
-            torch.stack([term.sum_to_size(width) for term in terms]).to(wide) if count else _for_parameters(total, 0),
+        grad = grad * factor if call.grad_sum is None else grad * factor + call.grad_sum
+        passed = _dropout(grad, call.key, call)
+        grad_x = branch(passed, None, call.scale)
+        terms = [call.grad_out * normalised, call.grad_out.to(wide), grad_x][: call.parameters]
+        terms += [] if call.x is None else [passed * branch(call.x.to(wide), call.x_bias, None)]
+        rows = torch.stack([term.sum_to_size(total.shape[-1]) for term in terms]) if terms else None
+        wanted = call.for_x, call.for_residual, rows is not None
+        return tuple(
+            value.to(dtype) if is_wanted else total.new_empty(shape, dtype=dtype)  # type: ignore[union-attr]
+            for value, is_wanted, (shape, dtype) in zip((grad_x, grad, rows), wanted, call.results(), strict=True)
         )
 
 
 ADD_NORM, ADD_NORM_BACKWARD = AddNorm(), AddNormBackward()
+# For plain calls that need neither the sum nor gradients.
+NORM_ALONE = ADD_NORM.entry_for(lambda *call: ADD_NORM.as_plan(ADD_NORM.plan(*call, keeps_sum=False), call))

@@ -12,18 +12,17 @@ order of csrc/attention_call.h. Only the CPU has them. Elsewhere the operators w
 """
 
 import math
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from .._core.checks import check_storage, check_supported, sum_dtype
-from .._core.keys import Key, key_beside
-from .._core.layout import Dims, in_order
+from .._core.checks import check_supported, sum_dtype, without_autocast
+from .._core.keys import Key
+from .._core.layout import Dims, allocator, in_order
 from .._core.noise_kinds import noise_of
-from .._core.primitive import Primitive, batch_first
+from .._core.primitive import Primitive, Run, batch_first
 from ..backends import kernel_for
 from .noise import NOISE
 
@@ -121,49 +120,47 @@ def _blocks_of_queries(query: Tensor, k: Tensor) -> Iterator[slice]:
     return (slice(first, first + step) for first in range(0, query.shape[-2], step))
 
 
-def _without_autocast(x: Tensor) -> AbstractContextManager:
-    device = x.device.type
-    is_on = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
-    return torch.autocast(device, enabled=False) if is_on else nullcontext()
-
-
 def _empty(x: Tensor, shape: Sequence[int], order: Dims) -> Tensor:
     return torch.empty_permuted(shape, order, dtype=x.dtype, device=x.device)
 
 
-class _AttentionPrimitive(Primitive):
-    def _checked_launch(self, *arguments: Any) -> Any:
-        # The binding checks storages in a tenth of the time that Python takes, so `_ran_kernel` leaves that to it.
-        return self.launch(*arguments)
+def _kernel_for(name: str, query: Tensor, v: Tensor, options: Options) -> Callable[..., None] | None:
+    """A function of ``(tensors, key, p)``, or None if plain PyTorch has to do the work."""
+    check_supported(query)
+    noise_of("bernoulli", options.p)
+    if not (query.numel() and v.numel()) or (kernel := kernel_for(name, query.device)) is None:
+        return None
+    settings = options.causal, options.scale_for(query), options.sampled
 
-    def _ran_kernel(self, tensors: tuple, options: Options) -> bool:
-        """Runs the kernel, or else checks that plain PyTorch can read the tensors."""
-        query, (key, p, causal, _, _, sampled) = tensors[0], options
-        kernel = kernel_for(self.name, query.device)
-        if kernel is None or not (query.numel() and tensors[2].numel()):
-            check_supported(query)
-            check_storage(*tensors)
-            return False
-        if not isinstance(key, list):
-            key = key_beside(query, key, query.shape[:sampled])
+    def run(tensors: tuple, key: Key, p: float) -> None:
         noise = noise_of("bernoulli", p)
-        kernel.run(tensors, key, noise.threshold, noise.gain_z, causal, options.scale_for(query), sampled)
-        return True
+        kernel.run(tensors, key, noise.threshold, noise.gain_z, *settings)
+
+    return run
 
 
-class Attention(_AttentionPrimitive):
+class Attention(Primitive):
     schema = f"attention(Tensor query, Tensor k, Tensor v, Tensor? mask, {_OPTIONS}) -> (Tensor, Tensor)"
     constant_outputs = (1,)
 
-    def launch(self, query: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, *rest: Any) -> tuple[Tensor, Tensor]:
-        options, (out, stats) = Options(*rest), self.fake(query, k, v, mask, *rest)
-        if self._ran_kernel((query, k, v, mask, out, stats), options):
+    def plan(self, query: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, *rest: Any) -> Run:
+        options, rows = Options(*rest), query.shape[:-1]
+        kernel = _kernel_for("attention", query, v, options)
+        empty_out = allocator(query, (*rows, v.shape[-1]), query.dtype, options.order)
+        empty_stats = allocator(query, (*rows, 2), sum_dtype(query.dtype))
+
+        def run(query: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, key: Key, p: float, *rest: Any) -> tuple:
+            out, stats = empty_out(), empty_stats()
+            if kernel:
+                kernel((query, k, v, mask, out, stats), key, p)
+                return out, stats
+            k, v, options = k.to(stats.dtype), v.to(stats.dtype), Options(key, p, *rest)
+            with torch.no_grad(), without_autocast(query):
+                for rows in _blocks_of_queries(query, k):
+                    out[..., rows, :], stats[..., rows, :] = _WrittenOut(query, k, v, mask, options, rows).outputs()
             return out, stats
-        k, v = k.to(stats.dtype), v.to(stats.dtype)
-        with torch.no_grad(), _without_autocast(query):
-            for rows in _blocks_of_queries(query, k):
-                out[..., rows, :], stats[..., rows, :] = _WrittenOut(query, k, v, mask, options, rows).outputs()
-        return out, stats
+
+        return run
 
     def fake(self, query: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, *rest: Any) -> tuple[Tensor, Tensor]:
         rows = query.shape[:-1]
@@ -172,7 +169,7 @@ class Attention(_AttentionPrimitive):
 
     def expansion(self, query: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, *rest: Any) -> tuple[Tensor, Tensor]:
         options = Options(*rest)
-        with _without_autocast(query):
+        with without_autocast(query):
             out, stats = _WrittenOut(query, k, v, mask, options).outputs()
         return in_order(out.to(query.dtype), options.order), stats
 
@@ -197,7 +194,7 @@ class Attention(_AttentionPrimitive):
         return self(query, k, v, mask, *options._replace(order=order, sampled=True))
 
 
-class AttentionBackward(_AttentionPrimitive):
+class AttentionBackward(Primitive):
     """The gradients of the query, k, v and the mask. Those that ``needs`` does not ask for are empty."""
 
     schema = (
@@ -205,26 +202,31 @@ class AttentionBackward(_AttentionPrimitive):
         f"{_OPTIONS}, bool[] needs) -> (Tensor, Tensor, Tensor, Tensor)"
     )
 
-    def launch(
-        self, query: Tensor, k: Tensor, v: Tensor, mask: Any, out: Tensor, stats: Tensor, grad_out: Tensor, *rest: Any
-    ) -> tuple[Tensor, ...]:
-        options, needs = Options(*rest[:-1]), rest[-1]
-        results = self._empty_gradients((query, k, v), options.order, needs)
-        wanted = [result if is_needed else None for result, is_needed in zip(results, needs, strict=False)]
-        sums = self._sums_for_mask(mask, query, k) if needs[3] else None
-        if not self._ran_kernel((query, k, v, mask, out, stats, grad_out, *wanted, sums), options):
-            with torch.no_grad(), _without_autocast(query):
-                self._by_blocks(query, k, v, mask, grad_out, options, wanted, sums)
-        if sums is None:
-            return *results, mask.new_zeros(mask.shape) if needs[3] else query.new_empty(0)
-        return *results, sums.sum_to_size(mask.shape).to(mask.dtype)
-
-    @staticmethod
-    def _empty_gradients(inputs: Sequence[Tensor], order: Dims, needs: Sequence[bool]) -> list[Tensor]:
-        return [
-            _empty(x, x.shape, order) if is_needed else x.new_empty(0)
-            for x, is_needed in zip(inputs, needs, strict=False)
+    def plan(self, query: Tensor, k: Tensor, v: Tensor, mask: Any, *rest: Any) -> Run:
+        _out, _stats, _grad_out, *given, needs = rest
+        options, needs_mask = Options(*given), needs[3]
+        kernel, nothing = _kernel_for("attention_backward", query, v, options), allocator(query, (0,), query.dtype)
+        empties = [
+            allocator(x, x.shape, x.dtype, options.order) if is_needed else nothing
+            for x, is_needed in zip((query, k, v), needs, strict=False)
         ]
+
+        def run(
+            query: Tensor, k: Tensor, v: Tensor, mask: Any, out: Tensor, stats: Tensor, grad_out: Tensor, *rest: Any
+        ) -> tuple:
+            options, results = Options(*rest[:-1]), [empty() for empty in empties]
+            wanted = [result if is_needed else None for result, is_needed in zip(results, needs, strict=False)]
+            sums = self._sums_for_mask(mask, query, k) if needs_mask else None
+            if kernel:
+                kernel((query, k, v, mask, out, stats, grad_out, *wanted, sums), options.key, options.p)
+            else:
+                with torch.no_grad(), without_autocast(query):
+                    self._by_blocks(query, k, v, mask, grad_out, options, wanted, sums)
+            if sums is None:
+                return *results, mask.new_zeros(mask.shape) if needs_mask else nothing()
+            return *results, sums.sum_to_size(mask.shape).to(mask.dtype)
+
+        return run
 
     @staticmethod
     def _sums_for_mask(mask: Tensor, query: Tensor, k: Tensor) -> Tensor | None:
@@ -264,15 +266,21 @@ class AttentionBackward(_AttentionPrimitive):
                 result.copy_(total)
 
     def fake(self, query: Tensor, k: Tensor, v: Tensor, mask: Any, *rest: Any) -> tuple[Tensor, ...]:
-        options, needs = Options(*rest[3:-1]), rest[-1]
-        grad_mask = mask.new_empty(mask.shape) if needs[3] else query.new_empty(0)
-        return *self._empty_gradients((query, k, v), options.order, needs), grad_mask
+        _out, _stats, _grad_out, *given, needs = rest
+        order = Options(*given).order
+        return (
+            *[
+                _empty(x, x.shape, order) if wanted else x.new_empty(0)
+                for x, wanted in zip((query, k, v), needs, strict=False)
+            ],
+            mask.new_empty(mask.shape) if needs[3] else query.new_empty(0),
+        )
 
     def expansion(
         self, query: Tensor, k: Tensor, v: Tensor, mask: Any, out: Tensor, stats: Tensor, grad_out: Tensor, *rest: Any
     ) -> tuple[Tensor, ...]:
         """It starts again from the inputs, so that its own derivatives need none of ``out`` or ``stats``."""
-        with _without_autocast(query):
+        with without_autocast(query):
             gradients = _WrittenOut(query, k, v, mask, Options(*rest[:-1])).gradients(grad_out)
         return tuple(
             gradient.sum_to_size(x.shape).to(x.dtype) if is_needed else query.new_empty(0)

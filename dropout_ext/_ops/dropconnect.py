@@ -10,8 +10,7 @@ operators again. The kernels take contiguous tensors, and are called as:
 The first two write each result as slices along a new first dimension, which are added up here in a fixed order.
 """
 
-from collections.abc import Iterator, Sequence
-from functools import cache
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -20,12 +19,13 @@ from torch import Tensor
 
 from .._core import stream
 from .._core.checks import check_supported, sum_dtype, why_unsupported
-from .._core.keys import Key, key_beside, moved
-from .._core.layout import layout_of
+from .._core.entry import converting
+from .._core.keys import Key, moved
+from .._core.layout import allocator
 from .._core.noise_kinds import BERNOULLI, Noise, noise_of
-from .._core.primitive import Primitive, batch_first
+from .._core.primitive import Primitive, Run, batch_first
 from ..backends import Kernel, kernel_for
-from .noise import NOISE, write_noise
+from .noise import NOISE, NOISE_IN_PLACE
 
 # A GPU thread draws four masks at a time, and 2^16 threads fill a large card.
 _MASKS_IN_FLIGHT = 4 * 2**16
@@ -60,13 +60,16 @@ def check_operands(x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
         raise ValueError(f"bias has shape {tuple(bias.shape)} but weight has {tuple(weight.shape)}")
 
 
-def _checked_matrix(name: str, matrix: Tensor, shape: tuple[int, ...], like: Tensor) -> Tensor:
-    if (matrix.shape, matrix.dtype, matrix.device) != (shape, like.dtype, like.device):
+def _check_matrix(name: str, matrix: Tensor | None, shape: tuple[int, ...], like: Tensor) -> None:
+    if matrix is not None and (matrix.shape, matrix.dtype, matrix.device) != (shape, like.dtype, like.device):
         raise ValueError(
             f"{name} has to be {like.dtype} of shape {shape} on {like.device}, but is {matrix.dtype} of shape "
             f"{tuple(matrix.shape)} on {matrix.device}. Was it changed after the forward pass?"
         )
-    return matrix.contiguous()
+
+
+def _on_contiguous(run: Run, *tensors: Tensor | None) -> Run:
+    return converting(run, *[None if x is None or x.is_contiguous() else Tensor.contiguous for x in tensors])
 
 
 def _row_blocks(columns: int) -> int:
@@ -74,10 +77,10 @@ def _row_blocks(columns: int) -> int:
     return columns // 8 + 1
 
 
-def _slices_for(kernel: Kernel, like: Tensor, sums: int, steps: int, *shape: int) -> Tensor:
-    """Room for a result whose ``sums`` sums are cut to keep a GPU busy. How depends on the shapes alone."""
+def _slices_for(kernel: Kernel, like: Tensor, sums: int, steps: int, *shape: int) -> Callable[[], Tensor]:
+    """Makes room for a result whose ``sums`` sums are cut to keep a GPU busy. How depends on the shapes alone."""
     slices = 1 if kernel.backend == "cpu" else max(1, min(_MASKS_IN_FLIGHT // sums, steps // _LEAST_STEPS))
-    return like.new_empty((slices, *shape), dtype=sum_dtype(like.dtype))
+    return allocator(like, (slices, *shape), sum_dtype(like.dtype))
 
 
 def _total(slices: Tensor, dtype: torch.dtype) -> Tensor:
@@ -85,7 +88,6 @@ def _total(slices: Tensor, dtype: torch.dtype) -> Tensor:
     return (slices.squeeze_(0) if len(slices) == 1 else slices.sum(0)).to(dtype)
 
 
-@cache
 def _has_tensor_cores(device: torch.device) -> bool:
     return device.type != "cuda" or torch.cuda.get_device_capability(device) >= (8, 0)
 
@@ -95,8 +97,8 @@ def _fused_matmul(name: str, like: Tensor, rows: int, columns: int, outputs: int
     return kernel_for(name, like.device) if suits and _has_tensor_cores(like.device) else None
 
 
-def _masked(weight: Tensor, key: Key, noise: Noise, out: Tensor | None = None) -> Tensor:
-    return write_noise(weight, key, noise, layout_of(weight.shape, *_ROW_MAJOR), out)
+def _masked(weight: Tensor, key: Key, p: float) -> Tensor:
+    return NOISE.untracked.enter(weight, key, "bernoulli", p, *_ROW_MAJOR)
 
 
 def _reference_masks(
@@ -112,11 +114,16 @@ def _reference_masks(
         yield slice(first, first + rows), z.view(rows, outputs, width)[..., : columns + 1]
 
 
+def _columns(x: Any, weight: Any) -> int:
+    return (weight if x is None else x).shape[1]
+
+
 def _with_ones(x: Tensor) -> Tensor:
     return F.pad(x.to(sum_dtype(x.dtype)), (0, 1), value=1.0).unsqueeze(1)
 
 
-def _reference(x: Tensor, weight: Tensor, bias: Tensor | None, key: Key, noise: Noise) -> Tensor:
+def _reference(x: Tensor, weight: Tensor, bias: Tensor | None, key: Key, p: float, _: bool) -> Tensor:
+    noise = noise_of("bernoulli", p)
     parameters = F.pad(weight, (0, 1)) if bias is None else torch.cat([weight, bias[:, None]], 1)
     out = x.new_empty(len(x), len(weight))
     for rows, mask in _reference_masks(key, noise, x, x.shape[1], len(weight)):
@@ -124,9 +131,8 @@ def _reference(x: Tensor, weight: Tensor, bias: Tensor | None, key: Key, noise: 
     return out
 
 
-def _reference_backward(
-    grad_out: Tensor, x: Tensor | None, weight: Tensor | None, key: Key, noise: Noise, columns: int
-) -> Gradients:
+def _reference_backward(grad_out: Tensor, x: Tensor | None, weight: Tensor | None, key: Key, p: float) -> Gradients:
+    noise, columns = noise_of("bernoulli", p), _columns(x, weight)
     grads, outputs = grad_out.to(sum_dtype(grad_out.dtype)).unsqueeze(2) * noise.gain_z, grad_out.shape[1]
     for_x, sums = grad_out.new_empty(len(grad_out), columns), grads.new_zeros(outputs, columns + 1)
     for rows, mask in _reference_masks(key, noise, grad_out, columns, outputs):
@@ -142,39 +148,47 @@ def _reference_backward(
     return None if weight is None else for_x, for_weight, for_bias
 
 
-def _backward_for_each_row(
-    grad_out: Tensor, x: Tensor | None, weight: Tensor | None, key: Key, noise: Noise, columns: int
-) -> Gradients:
-    (rows, outputs), blocks = grad_out.shape, _row_blocks(columns)
-    kernel = kernel_for("dropconnect_backward", grad_out.device)
+def _backward_for_each_row(grad_out: Tensor, x: Tensor | None, weight: Tensor | None) -> Callable[..., Gradients]:
+    (rows, outputs), columns, dtype = grad_out.shape, _columns(x, weight), grad_out.dtype
+    kernel, blocks = kernel_for("dropconnect_backward", grad_out.device), _row_blocks(columns)
     if kernel is None or not (rows and columns and outputs):
-        return _reference_backward(grad_out, x, weight, key, noise, columns)
-    results = [
+        return _reference_backward
+    empties = [
         None if weight is None else _slices_for(kernel, grad_out, rows * blocks, outputs, rows, columns),
         None if x is None else _slices_for(kernel, grad_out, outputs * blocks, rows, outputs, columns),
         None if x is None else _slices_for(kernel, grad_out, outputs * blocks, rows, outputs),
     ]
-    kernel.run(grad_out, x, weight, key, noise.threshold, noise.gain_z, *results)
-    for_x, for_weight, for_bias = (part if part is None else _total(part, grad_out.dtype) for part in results)
-    return for_x, for_weight, for_bias
 
-
-def _backward_for_one_mask(
-    grad_out: Tensor, x: Tensor | None, weight: Tensor | None, key: Key, noise: Noise, columns: int
-) -> Gradients:
-    (rows, outputs), for_bias = grad_out.shape, None if x is None else grad_out.sum(0)
-    if kernel := _fused_matmul("masked_matmul_backward", grad_out, rows, columns, outputs):
-        for_x = None if weight is None else grad_out.new_empty(rows, columns)
-        for_weight = None if x is None else grad_out.new_empty(outputs, columns)
-        kernel.run(grad_out, x, weight, key, noise.threshold, noise.gain_z, for_x, for_weight)
+    def run(grad_out: Tensor, x: Tensor | None, weight: Tensor | None, key: Key, p: float) -> Gradients:
+        noise, results = noise_of("bernoulli", p), [empty and empty() for empty in empties]
+        kernel.run(grad_out, x, weight, key, noise.threshold, noise.gain_z, *results)
+        for_x, for_weight, for_bias = (part if part is None else _total(part, dtype) for part in results)
         return for_x, for_weight, for_bias
-    masked = None if weight is None else _masked(weight, key, noise)
-    for_x = None if masked is None else torch.mm(grad_out, masked, out=grad_out.new_empty(rows, columns))
-    if x is None:
-        return for_x, None, None
-    # One buffer serves both. Autocast leaves a matmul alone if it is given its output.
-    for_weight = torch.mm(grad_out.t(), x, out=x.new_empty(outputs, columns) if masked is None else masked)
-    return for_x, _masked(for_weight, key, noise, for_weight), for_bias
+
+    return run
+
+
+def _backward_for_one_mask(grad_out: Tensor, x: Tensor | None, weight: Tensor | None) -> Callable[..., Gradients]:
+    (rows, outputs), columns = grad_out.shape, _columns(x, weight)
+    kernel = _fused_matmul("masked_matmul_backward", grad_out, rows, columns, outputs)
+    empty_x, empty_weight = (allocator(grad_out, (size, columns), grad_out.dtype) for size in (rows, outputs))
+
+    def run(grad_out: Tensor, x: Tensor | None, weight: Tensor | None, key: Key, p: float) -> Gradients:
+        for_x, for_bias = None if weight is None else empty_x(), None if x is None else grad_out.sum(0)
+        if kernel:
+            noise, for_weight = noise_of("bernoulli", p), None if x is None else empty_weight()
+            kernel.run(grad_out, x, weight, key, noise.threshold, noise.gain_z, for_x, for_weight)
+            return for_x, for_weight, for_bias
+        # One buffer serves the masked weight and its gradient. Autocast leaves alone a matmul that is given `out`.
+        buffer = empty_weight() if weight is None else _masked(weight, key, p)
+        if weight is not None:
+            torch.mm(grad_out, buffer, out=for_x)
+        if x is None:
+            return for_x, None, None
+        torch.mm(grad_out.t(), x, out=buffer)
+        return for_x, NOISE_IN_PLACE.enter(buffer, key, "bernoulli", p, *_ROW_MAJOR), for_bias
+
+    return run
 
 
 def _wanted(needs: Sequence[bool], gradients: Sequence[Tensor | None]) -> tuple:
@@ -184,24 +198,28 @@ def _wanted(needs: Sequence[bool], gradients: Sequence[Tensor | None]) -> tuple:
 class DropConnect(Primitive):
     schema = "dropconnect(Tensor x, Tensor weight, Tensor? bias, Tensor key, float p, bool per_example) -> Tensor"
 
-    def launch(self, x: Tensor, weight: Tensor, bias: Tensor | None, key: Key, p: float, per_example: bool) -> Tensor:
+    def plan(self, x: Tensor, weight: Tensor, bias: Tensor | None, key: Any, p: float, per_example: bool) -> Run:
         check_operands(x, weight, bias)
         if x.dim() != 2:
             raise ValueError(f"the operator takes matrices, but got shape {tuple(x.shape)}")
-        (rows, columns), outputs, noise = x.shape, len(weight), noise_of("bernoulli", p)
-        key = key if isinstance(key, list) else key_beside(x, key)
+        noise_of("bernoulli", p)
+        (rows, columns), outputs = x.shape, len(weight)
         if per_example:
             kernel = kernel_for("dropconnect", x.device) if rows and columns and outputs else None
             if kernel is None:
-                return _reference(x, weight, bias, key, noise)
-            out = _slices_for(kernel, x, rows * outputs, _row_blocks(columns), rows, outputs)
+                return _reference
+            empty = _slices_for(kernel, x, rows * outputs, _row_blocks(columns), rows, outputs)
         elif kernel := _fused_matmul("masked_matmul", x, rows, columns, outputs):
-            out = x.new_empty(rows, outputs)
+            empty = allocator(x, (rows, outputs), x.dtype)
         else:
-            return F.linear(x, _masked(weight, key, noise), bias)
-        bias = bias if bias is None else bias.contiguous()
-        kernel.run(x.contiguous(), weight.contiguous(), bias, key, noise.threshold, noise.gain_z, out)
-        return _total(out, x.dtype) if per_example else out
+            return lambda x, weight, bias, key, p, _: F.linear(x, _masked(weight, key, p), bias)
+
+        def run(x: Tensor, weight: Tensor, bias: Tensor | None, key: Key, p: float, per_example: bool) -> Tensor:
+            noise = noise_of("bernoulli", p)
+            kernel.run(x, weight, bias, key, noise.threshold, noise.gain_z, out := empty())
+            return _total(out, x.dtype) if per_example else out
+
+        return _on_contiguous(run, x, weight, bias)
 
     def fake(self, x: Tensor, weight: Tensor, *_: Any) -> Tensor:
         return x.new_empty(x.shape[0], weight.shape[0])
@@ -236,9 +254,9 @@ class DropConnectBackward(Primitive):
         "-> (Tensor, Tensor, Tensor)"
     )
 
-    def launch(
-        self, grad_out: Tensor, x: Tensor | None, weight: Tensor | None, key: Key, p: float, per_example: bool
-    ) -> tuple[Tensor, ...]:
+    def plan(
+        self, grad_out: Tensor, x: Tensor | None, weight: Tensor | None, key: Any, p: float, per_example: bool
+    ) -> Run:
         factor = weight if x is None else x
         if factor is None:
             raise ValueError("the backward pass needs x or the weight")
@@ -248,12 +266,15 @@ class DropConnectBackward(Primitive):
             )
         check_supported(grad_out)
         (rows, outputs), columns = grad_out.shape, factor.shape[1]
-        x = x if x is None else _checked_matrix("x", x, (rows, columns), grad_out)
-        weight = weight if weight is None else _checked_matrix("weight", weight, (outputs, columns), grad_out)
-        key = key if isinstance(key, list) else key_beside(grad_out, key)
-        backward = _backward_for_each_row if per_example else _backward_for_one_mask
-        gradients = backward(grad_out.contiguous(), x, weight, key, noise_of("bernoulli", p), columns)
-        return tuple([grad_out.new_empty(0) if gradient is None else gradient for gradient in gradients])
+        _check_matrix("x", x, (rows, columns), grad_out)
+        _check_matrix("weight", weight, (outputs, columns), grad_out)
+        backward = (_backward_for_each_row if per_example else _backward_for_one_mask)(grad_out, x, weight)
+        nothing = allocator(grad_out, (0,), grad_out.dtype)
+
+        def run(*arguments: Any) -> tuple[Tensor, ...]:
+            return tuple([nothing() if gradient is None else gradient for gradient in backward(*arguments[:-1])])
+
+        return _on_contiguous(run, grad_out, x, weight)
 
     def fake(self, grad_out: Tensor, x: Tensor | None, weight: Tensor | None, *_: Any) -> tuple[Tensor, ...]:
         rows, outputs = grad_out.shape

@@ -6,11 +6,17 @@ import torch
 from torch import Tensor
 
 from .._core import stream
-from .._core.checks import check_storage
+from .._core.entry import check_storage
 from .._core.keys import check_key, checked_integer, make_key, moved
-from .._core.primitive import Primitive, batch_first
-from .._core.torch_private import is_plain
+from .._core.plain import is_plain
+from .._core.primitive import Primitive, Run, batch_first
 from ..backends import kernel_for_keys
+
+
+def _with_torch(key: Tensor, n: Tensor | int) -> Tensor:
+    if key.is_cpu and key.dim() == 1:
+        return make_key(*stream.folded(*key.tolist(), int(n)), device="cpu")  # type: ignore[call-arg]
+    return torch.stack(stream.folded(key[..., 0], key[..., 1], moved(n, key.device).expand(key.shape[:-1])), -1)
 
 
 class FoldIn(Primitive):
@@ -18,20 +24,19 @@ class FoldIn(Primitive):
 
     schema = "fold_in(Tensor key, Tensor n) -> Tensor"
 
-    def launch(self, key: Tensor, n: Tensor | int) -> Tensor:
+    def plan(self, key: Tensor, n: Tensor | int) -> Run:
         check_key(key, key.shape[:-1])
-        check_storage(key, n if isinstance(n, Tensor) else None)
-        if isinstance(n, Tensor):
-            if n.dtype != torch.int64:
-                raise ValueError(f"n has to be int64, but got {n.dtype}")
-            n = moved(n, key.device).expand(key.shape[:-1]).contiguous()
-        if key.numel() and (kernel := kernel_for_keys("fold_in", key.device)):
-            out = self.fake(key, n)
-            kernel.run(key.contiguous(), n, out)
+        if isinstance(n, Tensor) and n.dtype != torch.int64:
+            raise ValueError(f"n has to be int64, but got {n.dtype}")
+        if not key.numel() or (kernel := kernel_for_keys("fold_in", key.device)) is None:
+            return _with_torch
+
+        def run(key: Tensor, n: Tensor | int) -> Tensor:
+            n = moved(n, key.device).expand(key.shape[:-1]).contiguous() if isinstance(n, Tensor) else n
+            kernel.run(key.contiguous(), n, out := key.new_empty(key.shape))
             return out
-        if key.is_cpu and key.dim() == 1:
-            return make_key(*stream.folded(*key.tolist(), int(n)), device="cpu")  # type: ignore[call-arg]
-        return torch.stack(stream.folded(key[..., 0], key[..., 1], moved(n, key.device)), -1)
+
+        return run
 
     def fake(self, key: Tensor, n: Tensor | int) -> Tensor:
         return key.new_empty(key.shape)
@@ -61,4 +66,7 @@ def fold_in(key: Tensor, n: int | Tensor) -> Tensor:
             raise ValueError(f"n has to be an int64 scalar, but got {n.dtype} of shape {tuple(n.shape)}")
         return FOLD_IN(key, n)
     n = checked_integer("n", n, 63)
-    return FOLD_IN.launch(key, n) if is_plain(key) else FOLD_IN(key, key.new_full((), n))
+    if not is_plain(key):
+        return FOLD_IN(key, key.new_full((), n))
+    check_storage(key)
+    return FOLD_IN.plan(key, n)(key, n)  # an entry would keep a plan for each n

@@ -2,35 +2,28 @@
 
 Backward keeps the key, and also x and the bias if there is an activation. The residual may have another dtype than
 x, as it does under autocast, and the output then has the wider one.
+
+The kernels' ``fusion`` is ``(bias, other, activation, backward)``. Forward is ``other + gain * activation(x + bias)``,
+and backward is ``other * gain * activation'(x + bias)``.
 """
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Generator, Tensor
+from torch import Tensor
 
 from .._core.checks import check_beside, check_supported, sum_dtype
-from .._core.keys import Key, checked_source, key_beside
-from .._core.layout import Dims, choose_walk, empty_in_order, in_order, layout_of, order_of, walk_for
+from .._core.entry import converting
+from .._core.keys import Key
+from .._core.layout import Dims, allocator, empty_in_order, layout_of
 from .._core.noise_kinds import noise_of
-from .._core.primitive import Primitive, kept_whole, key_tensor
-from .._core.torch_private import is_plain
+from .._core.primitive import Primitive, Run
 from ..backends import kernel_for
-from .noise import NOISE, laid_out_for
-from .shards import is_dtensor, on_shards, whole_key
+from .noise import NOISE, copier_for
 
 ACTIVATIONS = (None, "relu", "gelu", "gelu_tanh", "silu")
-
-
-class Fusion(NamedTuple):
-    """Forward is ``other + gain * activation(x + bias)``; backward ``other * gain * activation'(x + bias)``."""
-
-    bias: Tensor | None
-    other: Tensor | None
-    activation: str | None
-    backward: bool
 
 
 def check_activation(activation: str | None) -> None:
@@ -71,11 +64,12 @@ def dtype_of_sum(x: Tensor, residual: Tensor | None) -> torch.dtype:
     return torch.float64 if torch.float64 in (x.dtype, residual.dtype) else torch.float32
 
 
-def _launch(x: Tensor, fusion: Fusion, key: Key, options: Sequence[Any], dtype: torch.dtype) -> Tensor | None:
-    """None if there is no kernel for these tensors."""
-    (bias, other, activation, backward), (p, order, _, window) = fusion, options
+def _plan(x: Tensor, bias: Tensor | None, other: Tensor | None, backward: bool, options: Sequence[Any]) -> Run | None:
+    """A function of ``(x, bias, other, key, p, ...)``, or None if there is no kernel for these tensors."""
+    p, order, activation, window = options
     check_supported(x)
     check_activation(activation)
+    noise_of("bernoulli", p)
     if bias is not None:
         check_beside("bias", bias, x, x.shape[-1:])
         if bias.dtype != x.dtype or order[-1:] != (x.dim() - 1,):
@@ -83,17 +77,20 @@ def _launch(x: Tensor, fusion: Fusion, key: Key, options: Sequence[Any], dtype: 
     if other is not None:
         check_supported(other)
         check_beside("the gradient" if backward else "residual", other, x, x.shape)
-    mixed = other is not None and other.dtype != x.dtype
-    kernel = kernel_for("general_noise" if mixed or window else "noise", x.device)
-    if kernel is None or not x.numel() or (mixed and torch.float64 in (x.dtype, other.dtype)):  # type: ignore[union-attr]
+    dtypes = {x.dtype, (x if other is None else other).dtype}
+    kernel = kernel_for("general_noise" if len(dtypes) > 1 or window else "noise", x.device)
+    if kernel is None or not x.numel() or (len(dtypes) > 1 and torch.float64 in dtypes):
         return None
     layout = layout_of(x.shape, order, (), False, window)
-    out = x.new_empty_strided(x.shape, layout.strides, dtype=dtype)
-    parts = bias if bias is None else bias.contiguous(), other if other is None else laid_out_for(kernel, other, layout)
-    key = key if isinstance(key, list) else key_beside(x, key)
-    noise = noise_of("bernoulli", p)
-    kernel.run(laid_out_for(kernel, x, layout), out, key, noise, layout.geometry, (*parts, activation, backward))
-    return out
+    write, geometry = kernel.run, layout.geometry
+    empty = allocator(x, x.shape, x.dtype if backward else dtype_of_sum(x, other), order)
+
+    def run(x: Tensor, bias: Tensor | None, other: Tensor | None, key: Key, p: float, *_: Any) -> Tensor:
+        write(x, out := empty(), key, noise_of("bernoulli", p), geometry, (bias, other, activation, backward))
+        return out
+
+    for_bias = None if bias is None or bias.is_contiguous() else Tensor.contiguous
+    return converting(run, copier_for(kernel, x, layout), for_bias, copier_for(kernel, other, layout))
 
 
 class Fused(Primitive):
@@ -102,9 +99,8 @@ class Fused(Primitive):
         "SymInt[] window=[]) -> Tensor"
     )
 
-    def launch(self, x: Tensor, bias: Tensor | None, residual: Tensor | None, key: Key, *options: Any) -> Tensor:
-        out = _launch(x, Fusion(bias, residual, options[2], False), key, options, dtype_of_sum(x, residual))
-        return self.reference(x, bias, residual, key, *options) if out is None else out
+    def plan(self, x: Tensor, bias: Tensor | None, residual: Tensor | None, key: Any, *options: Any) -> Run:
+        return _plan(x, bias, residual, False, options) or self.reference
 
     def fake(
         self, x: Tensor, bias: Any, residual: Tensor | None, key: Tensor, p: float, order: Dims, *_: Any
@@ -117,7 +113,8 @@ class Fused(Primitive):
         return (out if residual is None else out + residual).to(dtype_of_sum(x, residual))
 
     def saved(self, needs: Sequence[bool], out: Tensor, x: Tensor, bias: Tensor | None, *rest: Any) -> tuple:
-        return (x, bias) if rest[-2] is not None and (needs[0] or needs[1]) else ()
+        *_, activation, _ = rest
+        return (x, bias) if activation is not None and (needs[0] or needs[1]) else ()
 
     def vjp(self, needs: Sequence[bool], saved: tuple, grads: tuple[Tensor], key: Key, *options: Any) -> tuple:
         (grad_out,), (p, order, activation, window), grad_x, grad_bias = grads, options, None, None
@@ -138,9 +135,10 @@ class FusedBackward(Primitive):
         "SymInt[] window=[]) -> Tensor"
     )
 
-    def launch(self, grad_out: Tensor, x: Tensor, bias: Tensor | None, key: Key, *options: Any) -> Tensor:
-        out = _launch(x, Fusion(bias, grad_out, options[2], True), key, options, x.dtype)
-        return self.reference(grad_out, x, bias, key, *options) if out is None else out
+    def plan(self, grad_out: Tensor, x: Tensor, bias: Tensor | None, key: Any, *options: Any) -> Run:
+        if (run := _plan(x, bias, grad_out, True, options)) is None:
+            return self.reference
+        return lambda grad_out, x, bias, key, p, *_: run(x, bias, grad_out, key, p)
 
     def fake(self, grad_out: Tensor, x: Tensor, bias: Any, key: Tensor, p: float, order: Dims, *_: Any) -> Tensor:
         return empty_in_order(x, order)
@@ -152,39 +150,3 @@ class FusedBackward(Primitive):
 
 
 FUSED, FUSED_BACKWARD = Fused(), FusedBackward()
-
-
-@kept_whole
-def _when_not_plain(
-    x: Tensor, bias: Tensor | None, residual: Tensor | None, key: Tensor, keyed: bool, p: float, activation: str | None
-) -> Tensor:
-    walk, restore = choose_walk(x.shape, order_of(x), (), False, keyed, bias is not None)
-
-    def on_part(window: Dims, x: Tensor, residual: Tensor | None, bias: Tensor | None) -> list[Tensor]:
-        if x.dim() != len(walk.order):  # this rank is outside the mesh
-            return [x.to(dtype_of_sum(x, residual))]
-        out = FUSED(x, bias, residual, key, float(p), walk.order, activation, window)
-        return [out if restore is None else in_order(out, restore)]
-
-    if is_dtensor(x):
-        key = whole_key(key)
-        return on_shards(on_part, x, residual, [bias], restore or walk.order, whole_rows=False)[0]
-    return on_part((), x, residual, bias)[0]
-
-
-def fuse(
-    x: Tensor,
-    bias: Tensor | None,
-    residual: Tensor | None,
-    p: float,
-    activation: str | None,
-    key: Tensor | None,
-    generator: Generator | None,
-) -> Tensor:
-    """The operator on non-empty tensors, of which ``x`` and ``bias`` have one dtype. All or none are DTensors."""
-    source, keyed = checked_source(key, generator), key is not None
-    if not is_plain(x):
-        return _when_not_plain(x, bias, residual, key_tensor(x, source), keyed, p, activation)
-    walk, restore = walk_for(x.shape, x.stride(), (), False, keyed, bias is not None)
-    out = FUSED(x, bias, residual, source, float(p), walk.order, activation, ())
-    return out if restore is None else in_order(out, restore)

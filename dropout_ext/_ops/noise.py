@@ -5,20 +5,23 @@ The kernel named ``general_noise`` also takes a window, and inputs whose dtypes 
 kernel reads inputs of any strides, and the others need them laid out as the output is.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from math import prod
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import increment_version
 
 from .._core import stream
-from .._core.checks import DTYPES, check_supported, sum_dtype
-from .._core.keys import Key, key_beside, moved
-from .._core.layout import Dims, Layout, Walk, empty_in_order, fits, layout_of, mask_shape
+from .._core.checks import check_supported, sum_dtype
+from .._core.entry import Plan, converting
+from .._core.keys import Key, moved
+from .._core.layout import Dims, Layout, Walk, allocator, empty_in_order, fits, layout_of, mask_shape
 from .._core.noise_kinds import Noise, gradient_kind, noise_of
-from .._core.primitive import Primitive, batch_first
-from .._core.torch_private import is_plain
+from .._core.plain import is_plain
+from .._core.primitive import Primitive, Run, batch_first
+from .._core.torch_private import one_level_function
 from ..backends import Kernel, kernel_for
 
 _VALUES_ALONE = {"gain": 0.0, "gain_z": 0.0, "shift": 0.0, "shift_z": 1.0}
@@ -38,40 +41,49 @@ def _reference_values(shape: Dims, key: Tensor, noise: Noise, walk: Walk) -> Ten
     return z.reshape([sizes[dim] for dim in walk.order]).permute([walk.order.index(dim) for dim in range(len(shape))])
 
 
-def _apply_values(x: Tensor, z: Tensor, noise: Noise, out: Tensor) -> Tensor:
+def _apply_values(x: Tensor, z: Tensor, noise: Noise, out: Tensor) -> None:
     x = x.detach().to(sum_dtype(x.dtype))
     z = z.to(x.dtype)
     # Through .data, as a kernel would write: the caller does autograd's bookkeeping.
     out.data.copy_(torch.addcmul(noise.shift + noise.shift_z * z, x, noise.gain + noise.gain_z * z))
-    return out
 
 
-def laid_out_for(kernel: Kernel, x: Tensor, layout: Layout) -> Tensor:
-    """``x``, or a copy of it if the kernel cannot read its strides. One input for all samples is copied once."""
-    if kernel.backend == "cpu" or fits(x, layout.strides, layout.walk.sampled):
-        return x
-    source = x[:1] if layout.walk.sampled and x.stride(0) == 0 else x
-    return source.new_empty_strided(source.shape, layout.strides).copy_(source).expand_as(x)
+def copier_for(kernel: Kernel, x: Tensor | None, layout: Layout) -> Callable[[Tensor], Tensor] | None:
+    """None if the kernel can read the strides of ``x``. One input for all samples is copied once."""
+    if x is None or kernel.backend == "cpu" or fits(x, layout.strides, layout.walk.sampled):
+        return None
+    if layout.walk.sampled and x.stride(0) == 0:
+        one = allocator(x, (1, *x.shape[1:]), x.dtype, layout.walk.order)
+        return lambda x: one().copy_(x[:1]).expand_as(x)
+    whole = allocator(x, x.shape, x.dtype, layout.walk.order)
+    return lambda x: whole().copy_(x)
 
 
-def write_noise(x: Tensor, key: Key, noise: Noise, layout: Layout, out: Tensor | None = None) -> Tensor:
-    """Applies the noise to ``x`` of any strides. ``out``, if given, has to have the layout's strides."""
-    walk, strides, geometry = layout
-    if out is None:
-        out = torch.empty_like(x) if x.stride() == strides else x.new_empty_strided(x.shape, strides)
-    if type(key) is not list:
-        key = key_beside(x, key, x.shape[: walk.sampled])  # type: ignore[arg-type]
-    kernel = kernel_for("general_noise" if walk.window else "noise", x.device)
-    if kernel is not None and geometry is not None:
-        if geometry.samples and geometry.size:
-            kernel.run(laid_out_for(kernel, x, layout), out, key, noise, geometry, None)
-        return out
-    if kernel is None:
-        return _apply_values(x, _reference_values(x.shape, moved(key, x.device), noise, walk), noise, out)
-    # Shared dimensions alternate with others, so the kernel draws the small mask and PyTorch broadcasts it.
-    zeros = x.new_zeros(mask_shape(x.shape, walk), dtype=torch.float32)
-    z = write_noise(zeros, key, noise._replace(**_VALUES_ALONE), layout_of(zeros.shape, *walk))  # type: ignore[arg-type]
-    return _apply_values(x, z, noise, out)
+def _writer(x: Tensor, layout: Layout) -> Callable[..., None]:
+    """The kernel for tensors like ``x``, or a function with its arguments."""
+    walk, kernel = layout.walk, kernel_for("general_noise" if layout.walk.window else "noise", x.device)
+    if not x.numel():
+        return lambda *_: None
+    if kernel is not None and layout.geometry is not None:
+        return converting(kernel.run, copier_for(kernel, x, layout))
+
+    def with_torch(x: Tensor, out: Tensor, key: Key, noise: Noise, *_: Any) -> None:
+        _apply_values(x, _reference_values(x.shape, moved(key, x.device), noise, walk), noise, out)
+
+    def with_small_mask(x: Tensor, out: Tensor, key: Key, noise: Noise, *_: Any) -> None:
+        """Shared dimensions alternate with others, so the kernel draws the small mask and PyTorch broadcasts it."""
+        small = layout_of(mask_shape(x.shape, walk), *walk)
+        z = x.new_empty_strided(mask_shape(x.shape, walk), small.strides, dtype=torch.float32).zero_()
+        _writer(z, small)(z, z, key, noise._replace(**_VALUES_ALONE), small.geometry, None)  # type: ignore[arg-type]
+        _apply_values(x, z, noise, out)
+
+    return with_torch if kernel is None else with_small_mask
+
+
+def _checked_layout(x: Tensor, kind: str, p: float, walk: Sequence[Any]) -> Layout:
+    check_supported(x)
+    noise_of(kind, p)
+    return layout_of(x.shape, *walk)
 
 
 def _for_samples(rank: int, order: Dims, shared: Dims, window: Dims, count: int) -> Walk:
@@ -88,10 +100,15 @@ class NoiseOperator(Primitive):
         "-> Tensor"
     )
 
-    def launch(self, x: Tensor, key: Key, kind: str, p: float, *walk: Any) -> Tensor:
-        if x.dtype not in DTYPES:
-            check_supported(x)
-        return write_noise(x, key, noise_of(kind, p), layout_of(x.shape, *walk))
+    def plan(self, x: Tensor, key: Any, kind: str, p: float, *walk: Any) -> Run:
+        layout = _checked_layout(x, kind, p, walk)
+        write, empty, geometry = _writer(x, layout), allocator(x, x.shape, x.dtype, layout.walk.order), layout.geometry
+
+        def run(x: Tensor, key: Key, kind: str, p: float, *_: Any) -> Tensor:
+            write(x, out := empty(), key, noise_of(kind, p), geometry, None)
+            return out
+
+        return run
 
     def fake(self, x: Tensor, key: Tensor, kind: str, p: float, order: Dims, *_: Any) -> Tensor:
         return empty_in_order(x, order)
@@ -130,9 +147,49 @@ class NoiseOperator(Primitive):
         if sampled:
             return super().over_samples(count, dims, x, key, kind, p, *walk)
         x, walk = batch_first(x, dims[0], count), _for_samples(len(order), order, shared, window, count)
-        if overwrite and is_plain(x) and fits(x, (layout := layout_of(x.shape, *walk)).strides):
-            return write_noise(x, key, noise_of(kind, p), layout, x)
+        if overwrite and is_plain(x) and fits(x, layout_of(x.shape, *walk).strides):
+            return NOISE_IN_PLACE.enter(x, key, kind, p, *walk)
         return self(x, key, kind, p, *walk)
 
 
 NOISE = NoiseOperator()
+
+
+def _mark_overwritten(ctx: Any, x: Tensor, key_and_options: tuple) -> Tensor:
+    ctx.key_and_options = key_and_options
+    ctx.mark_dirty(x)
+    return x
+
+
+def _backward_of_overwritten(ctx: Any, grad_out: Tensor) -> tuple[Tensor, None]:
+    return *NOISE.vjp(None, None, (grad_out,), *ctx.key_and_options), None
+
+
+_record_overwritten = one_level_function(
+    "DropoutExtNoiseInPlace", _backward_of_overwritten, forward=_mark_overwritten, backward=_backward_of_overwritten
+)
+
+
+def _plan_in_place(x: Tensor, source: Any, kind: str, p: float, *walk: Any) -> Plan:
+    if x.is_inference() and not torch.is_inference_mode_enabled():
+        raise RuntimeError("an inference tensor cannot be updated in place outside inference mode")
+    layout, is_tracked = _checked_layout(x, kind, p, walk), NOISE.is_tracked((x,))
+    write, geometry = _writer(x, layout), layout.geometry
+
+    def overwrite(x: Tensor, key: Key, kind: str, p: float, *walk: Any) -> Tensor:
+        # The kernel runs last, so that autograd can refuse while the data is whole.
+        if is_tracked:
+            _record_overwritten(x, (key.clone() if isinstance(key, Tensor) else key, kind, p, *walk))
+        else:
+            increment_version(x)
+        write(x, x, key, noise_of(kind, p), geometry, None)
+        return x
+
+    def copy_back(x: Tensor, *key_and_options: Any) -> Tensor:
+        return x.copy_(NOISE(x, *key_and_options))
+
+    return NOISE.as_plan(overwrite if fits(x, layout.strides) else copy_back, (x, source, kind, p, *walk))
+
+
+# For plain calls: the operator's result, written over x.
+NOISE_IN_PLACE = NOISE.entry_for(_plan_in_place)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._core.primitive import Primitive
+from .._core.primitive import Primitive, Run
 from ..backends import kernel_for
 
 
@@ -38,7 +38,7 @@ class SoftmaxMoments(Primitive):
         "Tensor(e!) votes, bool first) -> ()"
     )
 
-    def launch(self, logits: Tensor, *totals_and_first: Any) -> None:
+    def plan(self, logits: Tensor, *totals_and_first: Any) -> Run:
         totals, (_, outer, classes, inner) = totals_and_first[:-1], logits.shape
         dtypes = logits.dtype, torch.float64, torch.float64, torch.float64, torch.int32
         for name, total, dtype in zip(SoftmaxSums._fields, totals, dtypes, strict=True):
@@ -49,12 +49,15 @@ class SoftmaxMoments(Primitive):
                     f"but is {total.dtype} of shape {tuple(total.shape)} on {total.device}"
                 )
         if not logits.numel():
-            return
-        if logits.dtype == torch.float32 and (kernel := kernel_for("softmax_moments", logits.device)):
+            return self.fake
+        if logits.dtype != torch.float32 or (kernel := kernel_for("softmax_moments", logits.device)) is None:
+            return self.expansion
+
+        def run(logits: Tensor, *totals_and_first: Any) -> None:
             kernel.run(logits, *totals_and_first)
-            torch.autograd.graph.increment_version(totals)
-        else:
-            self.expansion(logits, *totals_and_first)
+            torch.autograd.graph.increment_version(totals_and_first[:-1])
+
+        return run
 
     def fake(self, *_: Any) -> None:
         return None

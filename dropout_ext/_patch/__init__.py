@@ -7,8 +7,9 @@ class Patch:
     """An active `patch`. It ends with its ``with`` block or with `undo`."""
 
     def __init__(self) -> None:
-        overrides.install()
-        history.begin(self)
+        with overrides.lock:
+            overrides.install()
+            history.begin(self)
 
     def undo(self) -> None:
         """Ends this patch. PyTorch's kernels return once every open patch has ended."""

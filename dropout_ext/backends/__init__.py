@@ -15,6 +15,8 @@ from typing import NamedTuple
 
 import torch
 
+from .._core.entry import forget_plans
+
 NAMES = ("cpu", "cuda", "triton", "reference")
 
 _PREFERRED = {"cpu": ("cpu",), "cuda": ("cuda", "triton")}
@@ -133,6 +135,8 @@ def use_backend(name: str) -> Iterator[None]:
     token = object()
     forced[token] = name
     try:
+        forget_plans()  # each holds the kernel of the backend that served it
         yield
     finally:
         del forced[token]
+        forget_plans()

@@ -1,14 +1,18 @@
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Generator, Tensor
+from torch.compiler import is_dynamo_compiling
 
 from .._core.checks import check_p
-from .._core.keys import checked_source
-from .._core.layout import checked_dims
-from .._ops.add_norm import Options, branch, check_eps, check_parts, result_dtypes, torch_norm
-from .._ops.add_norm_call import add_norm, is_worth_a_kernel
+from .._core.entry import defer
+from .._core.keys import Source, checked_source, key_tensor
+from .._core.layout import Dims, checked_dims
+from .._core.plain import is_plain
+from .._core.tracing import opaque_to_dynamo
+from .._ops.add_norm import ADD_NORM, NORM_ALONE, Options, branch, check_eps, check_parts, result_dtypes, torch_norm
+from .._shards.dtensors import is_dtensor, on_shards, whole_key
+from ._noise_call import can_fuse
 from ._overridable import overridable
 from ._standard import dropout
 
@@ -20,8 +24,19 @@ def check_norm(norm: str) -> None:
         raise ValueError(f"norm has to be one of {NORMS}, but got {norm!r}")
 
 
-def _as(x: Tensor, dtype: torch.dtype) -> Tensor:
-    return x if x.dtype == dtype else x.to(dtype)  # the test is quicker than a conversion that does nothing
+@opaque_to_dynamo
+def _when_not_plain(x: Tensor, *arguments: Any) -> tuple:
+    """It takes the operator's arguments."""
+    if not is_dtensor(x):
+        return ADD_NORM(x, *arguments)
+    (residual, *parameters), key, options = arguments[:5], whole_key(arguments[5]), Options(*arguments[6:])
+
+    def on_shard(window: Dims, *tensors: Any) -> tuple:
+        # On a rank outside the mesh, a shard has one dimension.
+        shared = options.shared if tensors[0].numel() else ()
+        return ADD_NORM(*tensors, key, *options._replace(shared=shared, window=window))
+
+    return tuple(on_shards(on_shard, x, residual, parameters, tuple(range(x.dim())), whole_rows=True))
 
 
 @overridable
@@ -75,19 +90,23 @@ def dropout_add_norm(
     shared = () if shared_dims == () else checked_dims(shared_dims, x.dim())
     if not x.is_nested:
         check_parts(x, residual, parameters)
-    if training and p != 0 and not x.is_nested and x.numel() != 0:
-        options = Options(float(p), shared, rms, float(eps), x.dtype, ())
-        results = add_norm(x, residual, parameters, checked_source(key, generator), options, return_sum)
-    elif is_worth_a_kernel(x, rms):
-        options = Options(0.0, (), rms, float(eps), x.dtype, ())
-        results = add_norm(x, residual, parameters, [0, 0], options, return_sum)
-    else:
-        results = None
-    if results is None:
-        out_dtype, dtype = result_dtypes(x, residual, weight)
-        total = branch(x, x_bias, scale)
-        if training and p != 0:
-            total = dropout(total, p, key=key, generator=generator, shared_dims=shared)
-        total = _as(total if residual is None else residual + total, dtype)
-        results = _as(torch_norm(total, weight, bias, rms, eps), out_dtype), total
-    return results if return_sum else results[0]
+    drops, tensors = training and p != 0, (x, residual, *parameters)
+    # Where nothing is dropped, all that a kernel saves is passes over memory. A compiler saves those too.
+    if not x.is_nested and x.numel() != 0 and (drops or not is_dynamo_compiling()):
+        source: Source = checked_source(key, generator) if drops else [0, 0]
+        dtypes = {part.dtype for part in parameters if part is not None}
+        rate, common_dtype = float(p) if drops else 0.0, dtypes.pop() if len(dtypes) == 1 else None
+        options = Options(rate, shared if drops else (), rms, float(eps), x.dtype, (), common_dtype)
+        if is_plain(*tensors, source):
+            entry = ADD_NORM.direct if return_sum or ADD_NORM.is_tracked(tensors) else NORM_ALONE
+            return defer(entry, *tensors, source, *options, output=None if return_sum else 0)
+        if can_fuse(*tensors):
+            results = _when_not_plain(*tensors, key_tensor(x, source), *options)
+            return results if return_sum else results[0]
+    out_dtype, dtype = result_dtypes(x, residual, weight)
+    total = branch(x, x_bias, scale)
+    if drops:
+        total = dropout(total, p, key=key, generator=generator, shared_dims=shared)
+    total = (total if residual is None else residual + total).to(dtype)
+    out = torch_norm(total, weight, bias, rms, eps).to(out_dtype)
+    return (out, total) if return_sum else out

@@ -1,7 +1,6 @@
 """From the arguments of PyTorch's attention to our operator."""
 
 from collections.abc import Sequence
-from functools import lru_cache
 from math import prod
 from numbers import Real
 from typing import Any
@@ -10,18 +9,17 @@ import torch
 import torch.nn.functional as F
 from torch import Generator, Size, Tensor
 
-from .._core.checks import DTYPES, autocast, why_unsupported
-from .._core.keys import Source, checked_source, draw_key_tensor
-from .._core.layout import memory_order, order_of
-from .._core.primitive import is_compiled, is_exported, kept_whole, key_tensor
-from .._core.torch_private import is_plain
+from .._core.checks import DTYPES, autocast, is_autocast_on, why_unsupported
+from .._core.entry import completed, defer
+from .._core.keys import Source, checked_source, draw_key_tensor, key_tensor
+from .._core.layout import order_of
+from .._core.plain import is_plain
+from .._core.tracing import is_compiled, is_exported, opaque_to_dynamo
 from .._ops.attention import ATTENTION
 from ._overridable import overridable
 
 _NUMBERS = float, int, Tensor, torch.SymFloat, Real
 _MOST_DIMENSIONS = 64  # two more than dx::AttentionCall::kMostBatchDimensions
-
-_remembered_order = lru_cache(maxsize=1024)(memory_order)
 
 
 def _broadcast(first: Sequence[int], second: Sequence[int]) -> tuple[int, ...] | None:
@@ -98,7 +96,7 @@ def _order_of_output(query: Tensor, value: Tensor) -> tuple[int, ...]:
     """The query's where PyTorch has a fused kernel, as those do. Joining the heads afterwards then needs no copy."""
     shape = query.shape
     if len(shape) == 4 and shape[-1] == value.shape[-1]:
-        order = _remembered_order(shape, query.stride()) if is_plain(query) else order_of(query)
+        order = order_of(query)
         if order[-1] == 3:
             return order
     return tuple(range(query.dim()))
@@ -114,7 +112,7 @@ def _with_one_batch(query: Tensor, key: Tensor, value: Tensor, batch: tuple[int,
     return query.expand(*batch, -1, -1), *(x.expand(*batch[:-1], heads, -1, -1) for x in (key, value))  # type: ignore[return-value]
 
 
-@kept_whole
+@opaque_to_dynamo
 def attend(
     query: Tensor,
     key: Tensor,
@@ -131,7 +129,7 @@ def attend(
     """Our operator, for a call that has been through autocast and that `why_refused` has nothing against.
 
     ``source`` is the dropout key, or the generator to draw one from, and with ``p == 0`` none is drawn. ``compiled``
-    says whether ``torch.compile`` is recording the call.
+    says whether ``torch.compile`` is recording the call. A plain call is deferred.
     """
     if not query.shape[:-2] == key.shape[:-2] == value.shape[:-2]:
         batch: Any = _broadcast(query.shape[:-2], _batch_of(key.shape, query.shape, enable_gqa))
@@ -145,7 +143,7 @@ def attend(
             rows = [1 if dim in extra else size for dim, size in enumerate(value.shape[:-1])]
             joined = columns.reshape(*rows, prod(sizes))
             out = attend(query, key, joined, mask, p, is_causal, scale, enable_gqa, source=source, compiled=compiled)
-            return out.squeeze(extra).unflatten(-1, sizes).movedim(places, extra).contiguous()
+            return completed(out).squeeze(extra).unflatten(-1, sizes).movedim(places, extra).contiguous()
         query, key, value = _with_one_batch(query, key, value, batch)
     dropout_key: Source = source
     if p == 0:
@@ -153,7 +151,10 @@ def attend(
     elif source is None and compiled:
         dropout_key = draw_key_tensor(query.device, None, compiled)
     options = float(p), is_causal, scale if scale is None else float(scale), _order_of_output(query, value), False
-    return ATTENTION(query, key, value, mask, dropout_key, *options)[0]
+    operands = query, key, value, mask, dropout_key, *options
+    if not compiled and is_plain(*operands) and not is_autocast_on(query):  # no signature holds autocast's dtype
+        return defer(ATTENTION.direct, *operands, output=0)
+    return ATTENTION(*operands)[0]
 
 
 def _check_types(key: Any, value: Any, attn_mask: Any, dropout_p: Any, is_causal: Any, scale: Any, gqa: Any) -> None:
@@ -217,9 +218,7 @@ def scaled_dot_product_attention(
     source = checked_source(dropout_key, generator)
     if (source is not None or query.is_cpu) and dropout_p != 0:
         _check_types(key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
-        tensors: Sequence[Any] = query, key, value, attn_mask
-        if not query.is_cpu or torch.is_autocast_enabled("cpu"):
-            tensors = [autocast(x) for x in tensors]
+        tensors = [x if x is None else autocast(x) for x in (query, key, value, attn_mask)]
         call: Sequence[Any] = [*tensors, dropout_p, is_causal, scale, enable_gqa]
         if source is not None:
             if (reason := why_refused(*call)) is not None:

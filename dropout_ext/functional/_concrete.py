@@ -8,10 +8,9 @@ import torch
 from torch import Generator, Tensor
 from torch.autograd import Function
 
-from .._core.checks import check_p
-from .._core.keys import checked_source
+from .._core.checks import check_p, sum_dtype
+from .._core.keys import checked_source, key_tensor
 from .._core.layout import checked_dims
-from .._core.primitive import key_tensor
 from ._extra import uniform_dropout
 from ._overridable import overridable
 from ._redrawn import applier
@@ -120,7 +119,7 @@ def concrete_dropout(
         raise TypeError(f"concrete_dropout takes a floating-point tensor, but got {input.dtype}")
     shared = checked_dims(shared_dims, input.dim())
     key = key_tensor(input, checked_source(key, generator))
-    wide = torch.promote_types(input.dtype, torch.float32)
+    wide = sum_dtype(input.dtype)
     rate = p.reshape(()).to(input.device, wide) if isinstance(p, Tensor) else input.new_full((), p, dtype=wide)
     if not ((input.requires_grad or rate.requires_grad) and torch.is_grad_enabled()):
         return _drop(input, rate, key, temperature, shared)

@@ -9,10 +9,9 @@ from torch import Generator, Tensor
 from torch.autograd import Function
 from torch.compiler import is_compiling
 
-from .._core.checks import check_p
-from .._core.keys import checked_source
+from .._core.checks import check_p, sum_dtype
+from .._core.keys import checked_source, key_tensor
 from .._core.layout import checked_dims
-from .._core.primitive import key_tensor
 from ._extra import uniform_dropout
 from ._overridable import overridable
 from ._redrawn import applier
@@ -66,7 +65,7 @@ def _kept(x: Tensor, key: Tensor, p: float, block_size: int, shared: tuple[int, 
 
 
 def _drop_blocks(x: Tensor, key: Tensor, p: float, block_size: int, shared: tuple[int, ...]) -> Tensor:
-    factors = _kept(x, key, p, block_size, shared).to(torch.promote_types(x.dtype, torch.float32))
+    factors = _kept(x, key, p, block_size, shared).to(sum_dtype(x.dtype))
     factors.mul_(factors.numel() / factors.sum().clamp_min(1))
     if not shared and x.is_contiguous():  # the result can take the place of the factors
         return factors.mul_(x).to(x.dtype)

@@ -3,8 +3,10 @@ from math import prod
 import torch.nn.functional as F
 from torch import Generator, Tensor
 
-from .._core.checks import autocast, check_p
+from .._core.checks import autocast, check_p, is_autocast_on
+from .._core.entry import defer
 from .._core.keys import checked_source
+from .._core.plain import is_plain
 from .._ops.dropconnect import DROPCONNECT, check_operands
 from ._overridable import overridable
 
@@ -40,6 +42,8 @@ def dropconnect_linear(
         return F.linear(x, weight, bias)
     x, weight, bias = autocast(x), autocast(weight), bias if bias is None else autocast(bias)
     check_operands(x, weight, bias)
-    rows = x if x.dim() == 2 else x.reshape(prod(x.shape[:-1]), x.shape[-1])
-    out = DROPCONNECT(rows, weight, bias, checked_source(key, generator), float(p), bool(per_example))
+    options = checked_source(key, generator), float(p), bool(per_example)
+    if x.dim() == 2 and is_plain(x, weight, bias, key) and not is_autocast_on(x):  # no signature holds autocast's dtype
+        return defer(DROPCONNECT.direct, x, weight, bias, *options)
+    out = DROPCONNECT(x if x.dim() == 2 else x.reshape(prod(x.shape[:-1]), x.shape[-1]), weight, bias, *options)
     return out if x.dim() == 2 else out.view(*x.shape[:-1], weight.shape[0])

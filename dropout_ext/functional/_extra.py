@@ -5,11 +5,10 @@ from collections.abc import Sequence
 from torch import Generator, Tensor
 
 from .._core.checks import check_count, check_strength, check_supported
-from .._core.layout import checked_dims
-from .._ops.noise_call import add_noise
-from .._ops.quick_noise import dims_from, no_dims
-from .._ops.shards import is_dtensor
-from ._overridable import overridable, overridable_noise
+from .._core.layout import checked_dims, dims_from
+from .._shards.dtensors import is_dtensor
+from ._noise_call import add_noise
+from ._overridable import overridable
 
 MC_KINDS = ("bernoulli", "alpha", "gaussian", "uniform", "gaussian_noise")
 
@@ -31,7 +30,7 @@ def _noise(
     return add_noise(input, kind, p, shared, inplace, key, generator)
 
 
-@overridable_noise("gaussian", no_dims)
+@overridable
 def gaussian_dropout(
     input: Tensor,
     p: float = 0.5,
@@ -54,7 +53,7 @@ def gaussian_dropout(
     return _noise(input, "gaussian", p, training, inplace, key, generator, shared_dims)
 
 
-@overridable_noise("uniform", no_dims)
+@overridable
 def uniform_dropout(
     input: Tensor,
     p: float = 0.25,
@@ -100,7 +99,7 @@ def gaussian_noise(
     return _noise(input, "gaussian_noise", std, training, inplace, key, generator, shared_dims)
 
 
-@overridable_noise("bernoulli", dims_from(1))
+@overridable
 def drop_path(
     input: Tensor,
     p: float = 0.5,
@@ -121,7 +120,7 @@ def drop_path(
         >>> y = x + DF.drop_path(x.tanh(), 0.1)
     """
     kind = "bernoulli" if scale_by_keep else "unscaled"
-    return _noise(input, kind, p, training, inplace, key, generator, tuple(range(1, input.dim())))
+    return _noise(input, kind, p, training, inplace, key, generator, dims_from(1, input.dim()))
 
 
 @overridable

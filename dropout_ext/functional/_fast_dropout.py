@@ -1,13 +1,36 @@
-"""Fast dropout (Wang & Manning 2013)."""
+"""Fast dropout (Wang & Manning 2013), and the variances that moment propagation shares with it."""
 
 import torch
 import torch.nn.functional as F
 from torch import Generator, Tensor
 
-from .._core.checks import check_strength
-from .._moment_rules import added_by_dropout, deviation, linear_variance, with_room_to_square
+from .._core.checks import check_strength, without_autocast
 from ._extra import gaussian_noise
 from ._overridable import overridable
+
+# Keeps the root's gradient finite, even after a division by the root.
+_LEAST_VARIANCE = 1e-30
+
+
+def with_room_to_square(x: Tensor) -> Tensor:
+    """``x`` in a type whose range holds its square."""
+    return x.float() if x.dtype == torch.float16 else x
+
+
+def deviation(variance: Tensor) -> Tensor:
+    return variance.clamp_min(_LEAST_VARIANCE).sqrt()
+
+
+def linear_variance(variance: Tensor, weight: Tensor, bias_variance: Tensor | None = None) -> Tensor:
+    """The variance of a linear layer's output for independent inputs, in the dtype of theirs."""
+    with without_autocast(variance):
+        weight = weight.to(variance.dtype)
+        return F.linear(variance, weight * weight, None if bias_variance is None else bias_variance.to(variance.dtype))
+
+
+def added_by_dropout(mean: Tensor, variance: Tensor | None, p: float) -> Tensor:
+    """What inverted dropout adds to a unit's variance. None stands for an exact input."""
+    return (mean * mean if variance is None else torch.addcmul(variance, mean, mean)) * (p / (1 - p))
 
 
 @overridable

@@ -6,8 +6,8 @@ from typing import Any
 from torch import Tensor
 from torch.autograd import Function
 
-from .._core.primitive import kept_whole, prepare_dynamo
 from .._core.torch_private import inside_transform
+from .._core.tracing import opaque_to_dynamo, prepare_dynamo
 
 
 def applier(function: Any) -> Callable[..., Tensor]:
@@ -21,7 +21,7 @@ def applier(function: Any) -> Callable[..., Tensor]:
     methods = {"forward": staticmethod(forward), "backward": staticmethod(function.backward)}
     cheaper: Any = type(function.__name__, (Function,), methods)
 
-    @kept_whole  # Dynamo cannot trace such a backward
+    @opaque_to_dynamo  # Dynamo cannot trace such a backward
     def untraced(*inputs: Any) -> Tensor:
         return (function if inside_transform() else cheaper).apply(*inputs)
 

@@ -9,10 +9,10 @@ import torch.nn.functional as F
 from torch import Generator, Tensor
 
 from .._core.checks import check_p
-from .._core.layout import checked_dims
-from .._ops.noise_call import Stock, add_noise
-from .._ops.quick_noise import dims_from, no_dims
-from ._overridable import overridable_noise
+from .._core.entry import completed
+from .._core.layout import checked_dims, dims_from
+from ._noise_call import Stock, add_noise
+from ._overridable import overridable
 
 MODES = ("upscale_in_train", "downscale_in_infer")
 
@@ -22,7 +22,7 @@ def check_mode(mode: str) -> None:
         raise ValueError(f"mode has to be one of {MODES}, but got {mode!r}")
 
 
-@overridable_noise("bernoulli", no_dims)
+@overridable
 def dropout(
     input: Tensor,
     p: float = 0.5,
@@ -77,10 +77,10 @@ def _channel_noise(
     rank = input.dim()
     if rank < mask_rank and p < 1 and input.numel():
         raise RuntimeError(f"channel dropout needs at least {mask_rank} dimensions, but got shape {tuple(input.shape)}")
-    return add_noise(input, kind, p, tuple(range(mask_rank, rank)), inplace, key, generator, stock)
+    return add_noise(input, kind, p, dims_from(mask_rank, rank), inplace, key, generator, stock)
 
 
-@overridable_noise("bernoulli", {3: (2,)}.get)
+@overridable
 def dropout1d(
     input: Tensor,
     p: float = 0.5,
@@ -109,7 +109,7 @@ def dropout1d(
     return _channel_noise(input, "bernoulli", p, rank - 1, inplace, key, generator, F.dropout1d)
 
 
-@overridable_noise("bernoulli", {4: (2, 3)}.get)
+@overridable
 def dropout2d(
     input: Tensor,
     p: float = 0.5,
@@ -134,10 +134,11 @@ def dropout2d(
         F.dropout2d(input, p, False)  # for PyTorch's warnings
     if not training or p == 0:
         return input
-    return _channel_noise(input, "bernoulli", p, 2, inplace, key, generator, F.dropout2d)
+    call = _channel_noise(input, "bernoulli", p, 2, inplace, key, generator, F.dropout2d)
+    return call if input.dim() == 4 else completed(call)  # so that the next call warns too
 
 
-@overridable_noise("bernoulli", {5: (2, 3, 4)}.get)
+@overridable
 def dropout3d(
     input: Tensor,
     p: float = 0.5,
@@ -163,10 +164,11 @@ def dropout3d(
         F.dropout3d(input, p, False)  # for PyTorch's warning
     if not training or p == 0:
         return input
-    return _channel_noise(input, "bernoulli", p, 2 if rank == 5 else 1, inplace, key, generator, F.dropout3d)
+    call = _channel_noise(input, "bernoulli", p, 2 if rank == 5 else 1, inplace, key, generator, F.dropout3d)
+    return call if rank in (4, 5) else completed(call)  # so that the next call warns too
 
 
-@overridable_noise("alpha", no_dims)
+@overridable
 def alpha_dropout(
     input: Tensor,
     p: float = 0.5,
@@ -195,7 +197,7 @@ def alpha_dropout(
     return add_noise(input, "alpha", p, (), inplace, key, generator, F.alpha_dropout)
 
 
-@overridable_noise("alpha", dims_from(2))
+@overridable
 def feature_alpha_dropout(
     input: Tensor,
     p: float = 0.5,

@@ -4,24 +4,26 @@ A program holds a tile of whole rows in its registers, so each tensor crosses me
 that is read again for its statistics.
 """
 
-from functools import reduce
+from functools import lru_cache, reduce
 from operator import or_
 from typing import Any
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from .._core.checks import sum_dtype
+from .._core.layout import Geometry
 from .elementwise import LARGEST_INT32_SIZE, NO_WINDOW, WINDOW, scalar, window_values
-from .launcher import key_arguments, start
+from .launcher import Launcher, cdiv, key_arguments, launcher_for, next_power_of_2
 from .stream import BERNOULLI, load_key
 
 # A thread takes four packs of a tile, and at most 16 elements. Backward has no registers for more.
 _LEAST_WARPS, _MOST_WARPS = 4, 16
 # Backward has programs for this many elements at a time, which fills a large card. More would mean more partial sums.
 _ELEMENTS_IN_FLIGHT = 2**20
+# A tile of partial sums. Narrow ones spread the work over more multiprocessors, and 16 float32 fill two sectors.
+_SUMMED_SLICES, _SUMMED_COLUMNS = 128, 16
 
 _SCALARS = ["key_address", "seed", "offset", "threshold", "rows", "packs", "slab", "inner", "slices", *WINDOW]
 
@@ -311,20 +313,32 @@ def add_norm_backward_kernel(
         tl.store(at + column, tl.sum(terms[i], 0, keep_dims=True), inside)
 
 
-def _plan(like: Tensor, options: tuple, most_warps: int = _MOST_WARPS) -> tuple[tuple, dict[str, Any]]:
-    """The numbers and the constants that both kernels take, for a sum with the shape and dtype of ``like``."""
-    key, noise, (_, size, repeat, inner, window), rms, eps = options
-    width, itemsize = like.shape[-1], like.element_size()
-    shape = "none" if noise.threshold == 0 else "full" if repeat == 1 else "runs" if inner == 1 else "rows"
+@triton.jit(do_not_specialize=["slices"])
+def add_slices_kernel(partials, out, slices: tl.int32, size, SLICES: tl.constexpr, COLUMNS: tl.constexpr):
+    """Adds up rows of ``size`` partial sums in a fixed order, and rounds each total to the dtype of ``out``."""
+    column = tl.program_id(0).to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS)
+    sums, done = tl.zeros((SLICES, COLUMNS), partials.dtype.element_ty), slices * 0
+    while done < slices:
+        row = done + tl.arange(0, SLICES)[:, None].to(tl.int64)
+        sums += tl.load(partials + row * size + column[None, :], (row < slices) & (column[None, :] < size), 0.0)
+        done += SLICES
+    _write(out, column, tl.sum(sums, 0), column < size)
+
+
+def _tiling(
+    geometry: Geometry, width: int, itemsize: int, drops: bool, rms: bool, most_warps: int
+) -> tuple[tuple, dict[str, Any]]:
+    """The sizes and the constants that both kernels take, for a sum with rows of this width."""
+    _, size, repeat, inner, window = geometry
+    shape = "none" if not drops else "full" if repeat == 1 else "runs" if inner == 1 else "rows"
     cuts = sum(map(bool, window[2::2])) if window else -1
     # A pack may not straddle rows or a window's cuts.
     lengths = reduce(or_, window[: 1 + 2 * cuts], width) if window and shape != "runs" else width
     pack = min(16 // itemsize, lengths & -lengths)
     in_warp = 32 * min(16, 4 * pack)
-    columns = min(triton.next_power_of_2(width), most_warps * in_warp)
+    columns = min(next_power_of_2(width), most_warps * in_warp)
     warps = max(_LEAST_WARPS, columns // in_warp)
-    numbers = *key_arguments(key), noise.threshold, noise.gain_z, eps, size // width, width // pack
-    return (*numbers, repeat * inner, inner, *(window or NO_WINDOW)), {
+    return (size // width, width // pack, repeat * inner, inner, *(window or NO_WINDOW)), {
         "CUTS": cuts,
         "SHAPE": shape,
         "RMS": rms,
@@ -337,16 +351,39 @@ def _plan(like: Tensor, options: tuple, most_warps: int = _MOST_WARPS) -> tuple[
     }
 
 
+@lru_cache(maxsize=1024)
+def _planned_forward(geometry: Geometry, width: int, *facts: Any) -> tuple[Launcher, int, tuple, bool]:
+    sizes, constants = _tiling(geometry, width, *facts, most_warps=_MOST_WARPS)  # type: ignore[misc]
+    whole, programs = width <= constants["COLUMNS"], cdiv(geometry.size // width, constants["ROWS"])
+    return launcher_for(add_norm_kernel, **constants, WHOLE=whole), programs, sizes, whole
+
+
 def add_norm(
     x: Tensor, residual: Tensor | None, parameters: tuple, options: tuple, out: Tensor, total: Tensor | None
 ) -> None:
-    like = x if residual is None else residual
-    numbers, constants = _plan(like, options)
-    whole = x.shape[-1] <= constants["COLUMNS"]
+    (key, noise, geometry, rms, eps), like = options, x if residual is None else residual
+    launch, programs, sizes, whole = _planned_forward(geometry, x.shape[-1], like.itemsize, noise.threshold != 0, rms)
     if total is None and not whole:
         total = like.new_empty(like.shape)
-    programs = triton.cdiv(x.numel() // x.shape[-1], constants["ROWS"])
-    start(add_norm_kernel, programs, (x, residual, *parameters, out, total), *numbers, **constants, WHOLE=whole)
+    numbers = *key_arguments(key), noise.threshold, noise.gain_z, eps, *sizes
+    launch(programs, (x, residual, *parameters, out, total), numbers)
+
+
+@lru_cache(maxsize=1024)
+def _planned_backward(geometry: Geometry, width: int, count: int, *facts: Any) -> tuple:
+    sizes, constants = _tiling(geometry, width, *facts)
+    rows, across, wide_rows = geometry.size // width, cdiv(width, constants["COLUMNS"]), None
+    if across > 1:
+        shared = {name: constants[name] for name in ("RMS", "WIDTH", "COLUMNS", "num_warps")}
+        wide_rows = launcher_for(wide_statistics_kernel, **shared), rows, width // constants["WIDTH"]
+    # The slices depend on the shape alone, and are added up in a fixed order, so the gradients are deterministic.
+    in_flight = cdiv(_ELEMENTS_IN_FLIGHT, constants["ROWS"] * constants["COLUMNS"] * across)
+    slices = min(cdiv(rows, constants["ROWS"]), in_flight)
+    launch = launcher_for(add_norm_backward_kernel, **constants, PARAMETERS=count)
+    return launch, slices * across, (*sizes, slices), slices, wide_rows
+
+
+_add_slices = launcher_for(add_slices_kernel, SLICES=_SUMMED_SLICES, COLUMNS=_SUMMED_COLUMNS)
 
 
 def add_norm_backward(
@@ -359,29 +396,20 @@ def add_norm_backward(
     results: tuple,
 ) -> None:
     (weight, _, x_bias, scale), (for_x, for_residual, for_parameters) = parameters, results
-    count = 0 if for_parameters is None else len(for_parameters)
+    (key, noise, geometry, rms, eps), dtype, width = options, total.dtype, total.shape[-1]
+    count = 0 if for_parameters is None else for_parameters.shape[0]
     # With half the warps, each thread has registers for further parameters and their sums, or for a second dtype.
-    is_mixed = any(part is not None and part.dtype != total.dtype for part in (grad_out, for_x))
-    numbers, constants = _plan(total, options, _MOST_WARPS // (2 if count > 2 or scale is not None or is_mixed else 1))
-    width, columns, wide = total.shape[-1], constants["COLUMNS"], sum_dtype(total.dtype)
-    rows, across, statistics = total.numel() // width, triton.cdiv(width, columns), None
-    if across > 1:
-        statistics = total.new_empty((rows, 5), dtype=wide)
-        shared = {name: constants[name] for name in ("RMS", "WIDTH", "COLUMNS", "num_warps")}
-        tensors = total, grad_out, weight, statistics
-        start(wide_statistics_kernel, rows, tensors, options[-1], width // constants["WIDTH"], **shared)
-    # The slices depend on the shape alone, and are added up in a fixed order, so the gradients are deterministic.
-    in_flight = triton.cdiv(_ELEMENTS_IN_FLIGHT, constants["ROWS"] * columns * across)
-    slices = min(triton.cdiv(rows, constants["ROWS"]), in_flight)
-    partials = total.new_empty((slices, count, width), dtype=wide) if count else None
-    start(
-        add_norm_backward_kernel,
-        slices * across,
-        (grad_out, grad_sum, total, x, weight, x_bias, scale, statistics, for_x, for_residual, partials),
-        *numbers,
-        slices,
-        **constants,
-        PARAMETERS=count,
-    )
-    if partials is not None:
-        torch.sum(partials, 0, out=for_parameters)
+    is_mixed = grad_out.dtype != dtype or (for_x is not None and for_x.dtype != dtype)
+    most_warps = _MOST_WARPS // (2 if count > 2 or scale is not None or is_mixed else 1)
+    facts = dtype.itemsize, noise.threshold != 0, rms, most_warps
+    launch, programs, sizes, slices, wide_rows = _planned_backward(geometry, width, count, *facts)
+    statistics = None
+    if wide_rows:
+        launch_statistics, rows, packs = wide_rows
+        statistics = total.new_empty((rows, 5), dtype=sum_dtype(dtype))
+        launch_statistics(rows, (total, grad_out, weight, statistics), (eps, packs))
+    partials = total.new_empty(slices * count * width, dtype=sum_dtype(dtype)) if count else None
+    tensors = grad_out, grad_sum, total, x, weight, x_bias, scale, statistics, for_x, for_residual, partials
+    launch(programs, tensors, (*key_arguments(key), noise.threshold, noise.gain_z, eps, *sizes))
+    if count:
+        _add_slices(cdiv(count * width, _SUMMED_COLUMNS), (partials, for_parameters), (slices, count * width))

@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from .._core.keys import Key
-from .launcher import key_arguments, start
+from .launcher import cdiv, key_arguments, start
 from .stream import BERNOULLI, load_key, noise_values
 
 _SCALARS = ["key_address", "seed", "offset", "threshold", "slices", "rows", "outputs", "owners", "steps"]
@@ -148,13 +148,13 @@ def dropconnect(
 ) -> None:
     slices, rows, outputs = out.shape
     # A slice shorter than a tile would leave threads idle, so the result is cut to fewer of them.
-    used = min(slices, triton.cdiv(x.shape[1], 8 * _BLOCKS))
+    used = min(slices, cdiv(x.shape[1], 8 * _BLOCKS))
     if used < slices:
         out.resize_(used, rows, outputs)
     tile_rows = 4 if rows >= 4 else 1
     start(
         dropconnect_kernel,
-        triton.cdiv(rows, tile_rows) * triton.cdiv(outputs, _MASKS // tile_rows) * used,
+        cdiv(rows, tile_rows) * cdiv(outputs, _MASKS // tile_rows) * used,
         (x, weight, bias, out),
         *(*key_arguments(key), threshold, gain, used, rows, outputs, x.shape[1]),
         ROWS=tile_rows,
@@ -184,7 +184,7 @@ def dropconnect_backward(
             slices, owners, columns = out.shape
             start(
                 dropconnect_gradient_kernel,
-                triton.cdiv(owners, _MASKS) * triton.cdiv(columns // 8 + 1, _BLOCKS) * slices,
+                cdiv(owners, _MASKS) * cdiv(columns // 8 + 1, _BLOCKS) * slices,
                 (grad_out, factors, out, last_column),
                 *(*key_arguments(key), threshold, gain, slices, *axes, columns),
                 OWNERS=_MASKS,

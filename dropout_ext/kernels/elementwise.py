@@ -1,6 +1,6 @@
 """The elementwise kernel in Triton. It follows csrc/cuda/noise.cuh."""
 
-from functools import reduce
+from functools import lru_cache, reduce
 from operator import or_
 
 import triton
@@ -11,7 +11,7 @@ from .._core.keys import Key
 from .._core.layout import Geometry
 from .._core.noise_kinds import Noise
 from .activation import activate
-from .launcher import key_arguments, start
+from .launcher import Launcher, cdiv, key_arguments, launcher_for
 from .stream import BERNOULLI, load_key, noise_values
 
 _WARPS = 4
@@ -206,13 +206,20 @@ def scalar(value, dtype: tl.constexpr):
     return tl.full((), value, tl.float64).to(dtype)
 
 
-def noise(x: Tensor, out: Tensor, key: Key, terms: Noise, geometry: Geometry, fusion: tuple | None) -> None:
+@lru_cache(maxsize=1024)
+def _planned(
+    geometry: Geometry,
+    distribution: int,
+    per_sample: bool,
+    itemsize: int,
+    x_stride: int,
+    bias_size: int,
+    activation: str | None,
+    backward: bool,
+) -> tuple[Launcher, int, tuple[int, ...]]:
+    """The launcher, the number of programs, and the numbers that follow the noise's terms."""
     samples, size, repeat, inner, window = geometry
-    bias, other, activation, backward = fusion or (None, None, None, False)
-    shape = "full" if repeat == 1 else "runs" if inner == 1 else "rows"
-    x_stride, bias_size = x.stride(0) if samples > 1 else 0, 0 if bias is None else bias.numel()
-
-    width = 16 // max(x.element_size(), 0 if other is None else other.element_size())
+    shape, width = "full" if repeat == 1 else "runs" if inner == 1 else "rows", 16 // itemsize
     # A pack may not straddle samples, rows of the mask or of the bias, a window's cuts, or more than two runs.
     lengths = bias_size | (size | x_stride if samples > 1 else 0) | (inner if shape == "rows" else 0)
     cuts = sum(map(bool, window[2::2])) if window else -1
@@ -220,23 +227,12 @@ def noise(x: Tensor, out: Tensor, key: Key, terms: Noise, geometry: Geometry, fu
         lengths = reduce(or_, window[: 1 + 2 * cuts], lengths)
     if lengths % width or (shape == "runs" and repeat < width):
         width = 1
-    start(
+    launcher = launcher_for(
         noise_kernel,
-        -(-size // (_PACKS * width)) * samples,
-        (x, out, bias, other),
-        *key_arguments(key),
-        *terms[1:],
-        samples,
-        size,
-        x_stride,
-        repeat * inner,
-        inner,
-        bias_size,
-        *(window or NO_WINDOW),
         CUTS=cuts,
         SEVERAL=samples > 1,
-        PER_SAMPLE=not isinstance(key, list) and key.dim() == 2,
-        DISTRIBUTION=terms.distribution,
+        PER_SAMPLE=per_sample,
+        DISTRIBUTION=distribution,
         SHAPE=shape,
         BACKWARD=backward,
         ACTIVATION=activation,
@@ -246,3 +242,20 @@ def noise(x: Tensor, out: Tensor, key: Key, terms: Noise, geometry: Geometry, fu
         RAGGED=size % width != 0,
         num_warps=_WARPS,
     )
+    sizes = samples, size, x_stride, repeat * inner, inner, bias_size, *(window or NO_WINDOW)
+    return launcher, cdiv(size, _PACKS * width) * samples, sizes
+
+
+def noise(x: Tensor, out: Tensor, key: Key, terms: Noise, geometry: Geometry, fusion: tuple | None) -> None:
+    bias, other, activation, backward = fusion or (None, None, None, False)
+    launch, programs, sizes = _planned(
+        geometry,
+        terms.distribution,
+        not isinstance(key, list) and key.dim() == 2,
+        x.itemsize if other is None else max(x.itemsize, other.itemsize),
+        x.stride(0) if geometry.samples > 1 else 0,
+        0 if bias is None else bias.numel(),
+        activation,
+        backward,
+    )
+    launch(programs, (x, out, bias, other), key_arguments(key) + terms[1:] + sizes)

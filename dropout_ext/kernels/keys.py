@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .launcher import start
+from .launcher import cdiv, start
 from .stream import philox
 
 _KEYS = 32
@@ -24,4 +24,4 @@ def fold_in_kernel(keys, each_n, out, n: tl.int64, count: tl.int64, KEYS: tl.con
 def fold_in(keys: Tensor, n: Tensor | int, out: Tensor) -> None:
     each_n, one_n = (n, 0) if isinstance(n, Tensor) else (None, n)
     count = keys.numel() // 2
-    start(fold_in_kernel, triton.cdiv(count, _KEYS), (keys, each_n, out), one_n, count, KEYS=_KEYS)
+    start(fold_in_kernel, cdiv(count, _KEYS), (keys, each_n, out), one_n, count, KEYS=_KEYS)

@@ -3,6 +3,7 @@
 import os
 import shutil
 import sysconfig
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -10,12 +11,12 @@ import torch
 import triton
 from torch import Tensor
 
+from .. import _entry
 from .._core.keys import Key
-from .._core.torch_private import raw_stream
 
-# Each variant of a kernel that Triton has compiled, with the values of its compile-time parameters.
-_compiled: dict[tuple, tuple[Any, tuple]] = {}
-_positions: dict[int, list[int]] = {}
+type Launcher = Callable[[int, tuple[Tensor | None, ...], tuple[float, ...]], None]
+
+_launchers: dict[tuple, Launcher] = {}
 _INTERPRETED = triton.knobs.runtime.interpret
 
 
@@ -50,41 +51,51 @@ def key_arguments(key: Key) -> tuple[int, int, int]:
     return key.data_ptr(), 0, 0
 
 
-def _specialised(kernel: Any, tensors: int) -> list[int]:
-    """The positions of the numbers whose value can make Triton compile another variant."""
-    if (positions := _positions.get(id(kernel))) is None:
-        numbers = [parameter for parameter in kernel.params[tensors:] if not parameter.is_constexpr]
-        fixed = [x.annotation_type and (x.do_not_specialize or x.annotation_type.startswith("fp")) for x in numbers]
-        positions = _positions[id(kernel)] = [index for index, is_fixed in enumerate(fixed) if not is_fixed]
-    return positions
+def cdiv(count: int, size: int) -> int:
+    """Triton's own, which kernels can call too, takes over a microsecond."""
+    return -(-count // size)
+
+
+def next_power_of_2(count: int) -> int:
+    return 1 << (count - 1).bit_length()
+
+
+def _for_the_driver(compiled: Any, count: int) -> tuple | None:
+    """What csrc/entry/triton_launcher.h needs to start this variant itself, or None if it cannot.
+
+    On AMD's GPUs Triton also chooses a variant by the size of each storage.
+    """
+    if _INTERPRETED or torch.version.hip:
+        return None
+    facts = compiled.metadata
+    if facts.global_scratch_size or facts.profile_scratch_size or facts.num_ctas != 1:
+        return None
+    letters = {"constexpr": "-", "i32": "i", "i64": "i", "fp32": "f", "fp64": "d"}
+    types = "".join("p" if kind[0] == "*" else letters[kind] for kind in list(compiled.src.signature.values())[:count])
+    return compiled, compiled.function, facts.num_warps * facts.warp_size, facts.shared, types
+
+
+def _new_launcher(kernel: Any, constants: dict[str, Any]) -> Launcher:
+    def through_triton(programs: int, tensors: tuple[Any, ...], numbers: tuple[float, ...]) -> tuple | None:
+        with torch.cuda.device(tensors[0].get_device()):  # Triton launches on the current device
+            compiled = kernel[(programs,)](*tensors, *numbers, **constants, enable_fp_fusion=True)
+        return _for_the_driver(compiled, len(tensors) + len(numbers))
+
+    # A bit for each parameter whose value, if it is a number, can make Triton compile another variant.
+    parameters = [] if _INTERPRETED else kernel.params
+    fixed = [x.annotation_type and (x.do_not_specialize or x.annotation_type.startswith("fp")) for x in parameters]
+    return _entry.make_triton_launcher(through_triton, sum(1 << i for i, is_fixed in enumerate(fixed) if not is_fixed))
+
+
+def launcher_for(kernel: Any, **constants: Any) -> Launcher:
+    """A function of ``(programs, tensors, numbers)`` that launches on the first tensor's device and current stream.
+
+    The kernel's parameters have to come in this order: tensors, numbers, constants. Only the first call of each
+    compiled variant goes through Triton, whose launch takes longer than most of our kernels do.
+    """
+    name = id(kernel), *constants.items()  # a kernel's own hash is that of its source
+    return _launchers.get(name) or _launchers.setdefault(name, _new_launcher(kernel, constants))
 
 
 def start(kernel: Any, programs: int, tensors: tuple[Tensor | None, ...], *numbers: float, **constants: Any) -> None:
-    """Launches on the device of the first tensor, and on its current stream.
-
-    The kernel's parameters have to come in this order: tensors, numbers, constants. Triton's own search for the
-    compiled variant takes longer than a launch does, so only the first call of each variant goes through it.
-    """
-    if programs >= 2**31:
-        raise ValueError(f"the call needs {programs} thread blocks; the limit is 2**31 - 1")
-    device = tensors[0].get_device()  # type: ignore[union-attr]
-    # On AMD's GPUs Triton also chooses a variant by the size of each storage.
-    if _INTERPRETED or torch.version.hip:
-        with torch.cuda.device(device):
-            kernel[(programs,)](*tensors, *numbers, **constants, enable_fp_fusion=True)
-        return
-
-    variant = (
-        id(kernel),
-        device,
-        *constants.items(),
-        *[x if x is None else (x.dtype, x.data_ptr() % 16 == 0) for x in tensors],
-        *[(numbers[i] == 1, numbers[i] % 16 == 0, numbers[i] < 2**31) for i in _specialised(kernel, len(tensors))],
-    )
-    known = _compiled.get(variant)
-    if known is not None and device == torch.cuda.current_device():
-        known[0][programs, 1, 1](*tensors, *numbers, *known[1], stream=raw_stream(device))
-        return
-    with torch.cuda.device(device):  # Triton launches on the current device
-        compiled = kernel[(programs,)](*tensors, *numbers, **constants, enable_fp_fusion=True)
-    _compiled[variant] = compiled, tuple(constants[name] for name in kernel.arg_names[len(tensors) + len(numbers) :])
+    launcher_for(kernel, **constants)(programs, tensors, numbers)

@@ -13,7 +13,7 @@ from torch import Tensor
 from triton.language.target_info import is_cuda
 
 from .._core.keys import Key
-from .launcher import key_arguments, start
+from .launcher import cdiv, key_arguments, next_power_of_2, start
 from .stream import BERNOULLI, load_key, noise_values
 
 _SCALARS = ["key_address", "seed", "offset", "threshold", "rows"]
@@ -124,7 +124,7 @@ def masked_outer_kernel(
 
 def _constants(like: Tensor, outputs: int, columns: int) -> dict[str, Any]:
     tf32 = like.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
-    rows = max(_LEAST_SIDE, triton.next_power_of_2(len(like)))
+    rows = max(_LEAST_SIDE, next_power_of_2(len(like)))
     return {"outputs": outputs, "columns": columns, "TF32": tf32, "ROWS": rows}
 
 
@@ -140,7 +140,7 @@ def masked_matmul(
 ) -> None:
     start(
         masked_matmul_kernel,
-        triton.cdiv(out.shape[1], _LEAST_SIDE),
+        cdiv(out.shape[1], _LEAST_SIDE),
         (x, weight, bias, out),
         *(*key_arguments(key), threshold, gain, len(x)),
         **_constants(x, *weight.shape),
@@ -166,7 +166,7 @@ def masked_matmul_backward(
         outputs, columns = for_weight.shape
         start(
             masked_outer_kernel,
-            triton.cdiv(outputs, _OUTER_TILE) * triton.cdiv(columns, _OUTER_TILE),
+            cdiv(outputs, _OUTER_TILE) * cdiv(columns, _OUTER_TILE),
             (grad_out, x, for_weight),
             *(*key_arguments(key), threshold, gain, len(grad_out)),
             **_constants(grad_out, outputs, columns),

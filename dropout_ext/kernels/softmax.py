@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .launcher import start
+from .launcher import cdiv, next_power_of_2, start
 
 # Only the inner sizes and strides decide how loads coalesce; specialising on the rest would only recompile.
 _SIZES = ["samples", "outer", "classes", "sample_stride", "outer_stride"]
@@ -135,12 +135,12 @@ def softmax_moments(
     tops, scales, entropies = logits.new_empty(3, samples, outer, inner)
     geometry = *logits.shape, *logits.stride()
 
-    width = min(triton.next_power_of_2(classes), _TILE if logits.stride(2) == 1 else _CLASSES_ACROSS_POSITIONS)
+    width = min(next_power_of_2(classes), _TILE if logits.stride(2) == 1 else _CLASSES_ACROSS_POSITIONS)
     rows = _TILE // max(width, _CLASSES_ACROSS_POSITIONS)
     tensors = logits, tops, scales, entropies, votes
-    start(softmax_kernel, triton.cdiv(tops.numel(), rows), tensors, *geometry, ROWS=rows, CLASSES=width)
+    start(softmax_kernel, cdiv(tops.numel(), rows), tensors, *geometry, ROWS=rows, CLASSES=width)
     entropy.add_(entropies.sum(0, dtype=torch.float64))
 
     elements = _TILE // _SAMPLES
-    programs, totals = triton.cdiv(sums.numel(), elements), (logits, tops, scales, origin, sums, squares)
+    programs, totals = cdiv(sums.numel(), elements), (logits, tops, scales, origin, sums, squares)
     start(moments_kernel, programs, totals, int(first), *geometry, SAMPLES=_SAMPLES, ELEMENTS=elements)

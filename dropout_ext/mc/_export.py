@@ -10,8 +10,8 @@ from torch.fx import GraphModule
 
 from .._core import torch_private
 from .._core.keys import draw_key_tensor
-from .._core.primitive import is_compiled
 from .._core.torch_private import pytree
+from .._core.tracing import is_compiled
 from ._prediction import Prediction
 from ._sampler import Draws
 from ._sampling.tracing import Tracer

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .. import functional as DF
+from .._core.checks import sum_dtype
 from ..functional._concrete import check_temperature
 from ._base import LeafModule
 
@@ -58,7 +59,7 @@ class ConcreteDropout(LeafModule, nn.Dropout):
         nn.init.constant_(self.p_logit, _logit(self.initial_p))
 
     def _bounded_logit(self) -> Tensor:
-        return self.p_logit.to(torch.promote_types(self.p_logit.dtype, torch.float32)).clamp_max(_LARGEST_LOGIT)
+        return self.p_logit.to(sum_dtype(self.p_logit.dtype)).clamp_max(_LARGEST_LOGIT)
 
     @property
     def p(self) -> float:
@@ -119,7 +120,7 @@ class ConcreteDropout(LeafModule, nn.Dropout):
             if not 0 < value < math.inf:
                 raise ValueError(f"{name} has to be positive and finite, but got {value}")
 
-        decay = length_scale**2 * weight.to(torch.promote_types(weight.dtype, torch.float32)).square().sum()
+        decay = length_scale**2 * weight.to(sum_dtype(weight.dtype)).square().sum()
         if self._is_off:
             return decay / examples
         logit = self._bounded_logit()

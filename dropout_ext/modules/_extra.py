@@ -1,7 +1,6 @@
 """Modules for the noise that PyTorch has none for."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from torch import Tensor, nn
 
@@ -20,10 +19,6 @@ class _ScalingNoise(LeafModule, nn.Dropout):
         super().__init__(p, inplace)
         self.shared_dims = tuple(shared_dims)
 
-    def _options(self) -> dict[str, Any]:
-        """None by default, so that the function can take its quick entry."""
-        return {"shared_dims": self.shared_dims} if self.shared_dims else {}
-
     def extra_repr(self) -> str:
         return f"p={self.p}, inplace={self.inplace}, shared_dims={self.shared_dims}"
 
@@ -37,7 +32,7 @@ class GaussianDropout(_ScalingNoise):
         super().__init__(p, inplace, shared_dims)
 
     def _compute(self, input: Tensor) -> Tensor:
-        return DF.gaussian_dropout(input, self.p, self.training, self.inplace, **self._options())
+        return DF.gaussian_dropout(input, self.p, self.training, self.inplace, shared_dims=self.shared_dims)
 
 
 class UniformDropout(_ScalingNoise):
@@ -49,7 +44,7 @@ class UniformDropout(_ScalingNoise):
         super().__init__(p, inplace, shared_dims)
 
     def _compute(self, input: Tensor) -> Tensor:
-        return DF.uniform_dropout(input, self.p, self.training, self.inplace, **self._options())
+        return DF.uniform_dropout(input, self.p, self.training, self.inplace, shared_dims=self.shared_dims)
 
 
 class GaussianNoise(LeafModule):
@@ -78,8 +73,6 @@ class DropPath(LeafModule, nn.Dropout):
         self.scale_by_keep = scale_by_keep
 
     def _compute(self, input: Tensor) -> Tensor:
-        if self.scale_by_keep and not self.inplace:
-            return DF.drop_path(input, self.p, self.training)
         return DF.drop_path(input, self.p, self.training, scale_by_keep=self.scale_by_keep, inplace=self.inplace)
 
     def extra_repr(self) -> str:

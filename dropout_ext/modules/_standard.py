@@ -46,8 +46,6 @@ class Dropout(LeafModule, nn.Dropout):
 
     def _compute(self, input: Tensor) -> Tensor:
         on = self.training or self._stays_on
-        if self.shared_dims == () and self.mode == "upscale_in_train":
-            return DF.dropout(input, self.p, on, self.inplace)
         return DF.dropout(input, self.p, on, self.inplace, shared_dims=self.shared_dims, mode=self.mode)
 
     def _has_extras(self) -> bool:

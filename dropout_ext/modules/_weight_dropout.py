@@ -13,7 +13,7 @@ from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 from torch.nn.utils.parametrize import is_parametrized
 
 from .. import functional as DF
-from .._core.checks import check_p
+from .._core.checks import check_p, sum_dtype
 from .._core.layout import checked_dims
 from .._core.torch_private import children_of
 from ._held_rates import rate_in
@@ -155,7 +155,7 @@ def _drops_whole_words(plain: type[Any], weights: dict[str, tuple[int, ...]]) ->
 def _embed(layer: Any, input: Tensor) -> Tensor:
     """Scales the rows that are looked up, which gives the result of dropout on the table without copying it."""
     rows = layer._plain_class.forward(layer, input)
-    ones = torch.ones(layer.num_embeddings, 1, dtype=torch.promote_types(rows.dtype, torch.float32), device=rows.device)
+    ones = torch.ones(layer.num_embeddings, 1, dtype=sum_dtype(rows.dtype), device=rows.device)
     factors = DF.dropout(ones, rate_in(layer.weight_dropout_rates[0]), layer.training)
     return rows if factors is ones else (rows * nn.functional.embedding(input, factors)).to(rows.dtype)
 

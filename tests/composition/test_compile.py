@@ -8,8 +8,8 @@ from torch.utils.checkpoint import checkpoint
 import dropout_ext as dx
 import dropout_ext.functional as DF
 
+from ..core.test_randomness import independent
 from ..oracle import saved_bytes
-from ..test_randomness import independent
 from .operations import ALL, LINEAR, SHAPE, value_and_gradient
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"

@@ -19,15 +19,15 @@ FOLDER = ROOT / "build/sanitized"
 FLAGS = ["-O1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
 FLAGS += ["--param=asan-instrumentation-with-call-threshold=0"]  # the same checks, compiled in half the time
 TESTS = [
-    "tests/test_stream.py",
-    "tests/test_kernels.py",
-    "tests/test_fused.py",
-    "tests/test_add_norm.py",
+    "tests/core/test_stream.py",
+    "tests/ops/test_noise.py",
+    "tests/functional/test_fused.py",
+    "tests/functional/test_add_norm.py",
     "tests/mc/test_statistics.py",
-    "tests/test_attention.py",
+    "tests/functional/test_attention.py",
     "tests/native/test_far_blocks.py",
-    "tests/dropconnect/test_kernels.py",
-    "tests/dropconnect/test_far_rows.py",
+    "tests/ops/dropconnect/test_kernels.py",
+    "tests/ops/dropconnect/test_far_rows.py",
 ]
 
 

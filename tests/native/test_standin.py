@@ -30,5 +30,5 @@ def test_the_cuda_backend():
 
 def test_the_triton_backend():
     """Its kernels' edge cases run in the interpreter. These tests add the real launch, of each kernel."""
-    files = "tests/test_gpu.py", "tests/native/test_triton_launches.py"
+    files = "tests/composition/test_gpu.py", "tests/native/test_triton_launches.py"
     assert passed_tests(launch.environment(), "-k", "triton", *files) > 50

@@ -30,7 +30,9 @@ def wide_rows(x, key):
 CALLS = {
     "noise_kernel": lambda x, key: DF.dropout(x, key=key),
     "fold_in_kernel": lambda x, key: DF.dropout(x, key=dx.fold_in(dx.fold_in(key, 1), 2**62)),
-    "add_norm_kernel add_norm_backward_kernel": lambda x, key: DF.dropout_add_norm(x, x * 2, x[0], x[-1], key=key),
+    "add_norm_kernel add_norm_backward_kernel add_slices_kernel": lambda x, key: DF.dropout_add_norm(
+        x, x * 2, x[0], x[-1], key=key
+    ),
     "wide_statistics_kernel": wide_rows,
     "dropconnect_kernel dropconnect_gradient_kernel": lambda x, key: DF.dropconnect_linear(x, x[:1] * 2, key=key),
     "masked_matmul_kernel masked_outer_kernel": lambda x, key: DF.dropconnect_linear(

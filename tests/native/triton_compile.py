@@ -140,19 +140,12 @@ def main(folder):
         compiled[kernel.hash] = kernel
         return kernel
 
-    class Remembered(dict):
-        def __setitem__(self, variant, known):
-            assert self.setdefault(variant, known)[0] is known[0], f"{variant} stands for two compiled kernels"
-            parameters = known[0].src.fn.params
-            assert len(known[1]) == sum(parameter.is_constexpr for parameter in parameters)
-
     JITFunction.run = compile_only
-    # CPU tensors stand in. Their device is never the current one, so each launch goes through Triton's own lookup.
-    kernels.check_device, torch.cuda.current_device = lambda device: None, lambda: 0
+    # CPU tensors stand in, and each launch goes through Triton's own lookup.
+    kernels.check_device = launcher._for_the_driver = lambda *_: None
     counts = {name: {} for name in CASES}
     for target in TARGETS:
         triton.runtime.driver.set_active(Driver(target))
-        launcher._compiled = Remembered()
         for name, case in CASES.items():
             compiled.clear()
             with dx.use_backend("triton"):

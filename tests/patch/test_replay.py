@@ -171,11 +171,11 @@ def test_a_call_that_has_been_forgotten(monkeypatch, earlier_calls_were_unpatche
         monkeypatch.setattr(history, name, value)
     x = ones()
     if earlier_calls_were_unpatched:
-        F.dropout(x)
+        FORMS["reentrant"](F.dropout, x)
     with dx.patch():
         y = FORMS["reentrant"](block, x)
         for _ in range(12):
-            F.dropout(x)
+            FORMS["reentrant"](F.dropout, x)
     if earlier_calls_were_unpatched:
         with pytest.raises(RuntimeError, match=r"dx\.patch\(\) cannot tell"):
             y.sum().backward()

@@ -12,17 +12,17 @@ from torch import Tensor
 
 from ..._core import torch_private
 from ..._core.checks import autocast, check_p, why_unsupported
+from ..._core.entry import RATES
 from ..._core.keys import check_key, position_of
-from ..._core.layout import in_order, order_of
+from ..._core.layout import dims_from, in_order, order_of
 from ..._core.primitive import OPERATORS, Primitive
 from ..._ops.attention import ATTENTION
 from ..._ops.dropconnect import DROPCONNECT
 from ..._ops.fold_in import FOLD_IN
 from ..._ops.noise import NOISE
-from ..._ops.noise_call import add_noise
-from ..._patch.overrides import DROPOUTS
+from ..._patch.kernels import DROPOUTS
 from ...functional._attention import attend, why_refused
-from ...functional._overridable import RATES
+from ...functional._noise_call import add_noise
 from . import handwritten, recurrent
 from .operators import NORMS, ORDINARY, Operator, operator_of, tensors_in
 from .streams import Stream, draw_with
@@ -278,8 +278,8 @@ class Observer:
         visit = self._pass.visit(name, p, training)
         if not visit.is_on:
             return x
-        kind, shared_dims = DROPOUTS[name]
-        out = self._within(visit, self._drop, x, 0, kind, shared_dims(x.dim()) or ())
+        kind, is_by_channel = DROPOUTS[name]
+        out = self._within(visit, self._drop, x, 0, kind, dims_from(2, x.dim()) if is_by_channel else ())
         return out if name == operator.name else self._watched(x.copy_, out)
 
     def _native_dropout(self, operator: Operator, args: tuple, kwargs: dict[str, Any]) -> Any:

@@ -1,0 +1,1 @@
+"""Moment propagation: inference from means and variances, in place of sampled masks."""

@@ -1,0 +1,1 @@
+"""Our operators on the shards of a DTensor."""

@@ -1,0 +1,67 @@
+"""The demo and the benchmarks run."""
+
+import re
+import runpy
+import sys
+from pathlib import Path
+
+import pytest
+
+from dropout_ext.bench import load_results
+
+pytestmark = pytest.mark.slow
+
+ROOT = Path(__file__).parents[1]
+
+
+@pytest.fixture
+def run(monkeypatch, tmp_path):
+    def run(script, *options):
+        monkeypatch.syspath_prepend((ROOT / script).parent)
+        monkeypatch.setattr(sys, "argv", [script, "--quick", "--out", str(tmp_path), *options])
+        runpy.run_path(str(ROOT / script), run_name="__main__")
+
+    return run
+
+
+def test_demo(run, tmp_path, capsys):
+    pytest.importorskip("sklearn")
+    image = pytest.importorskip("matplotlib.image")
+    run("examples/demo.py")
+    printed = capsys.readouterr().out
+    plain, sampled, surest = map(float, re.findall(r"Accuracy.*: ([\d.]+)%", printed))
+    assert min(plain, sampled) > 85
+    assert surest > sampled
+    assert "vs PyTorch" in printed
+    assert image.imread(tmp_path / "digits.png").std() > 0.1
+
+
+def test_speed_benchmark(run, tmp_path):
+    pytest.importorskip("torchvision")
+    pytest.importorskip("transformers")
+    run("benchmarks/mc.py")
+    results = [result for path in tmp_path.iterdir() for result in load_results(path)[1]]
+    assert len(results) == 9
+    for result in results:
+        assert {"MCPredictor", "repeat", "converted loop", "converted vmap"} <= result.timings.keys()
+        assert result.figures["chunk"] > 1
+
+
+def test_memory_benchmark(run, tmp_path):
+    run("benchmarks/mc_memory.py")
+    (path,) = tmp_path.iterdir()
+    assert [result.labels["samples"] for result in load_results(path)[1]] == ["2", "20", "200", "2", "20"]
+
+
+def test_batch_bald_benchmark(run, tmp_path):
+    run("benchmarks/batch_bald.py")
+    (path,) = tmp_path.iterdir()
+    assert load_results(path)[1][0].timings["batch_bald"].seconds > 0
+
+
+def test_whole_model_benchmark(run, tmp_path):
+    pytest.importorskip("transformers")
+    run("benchmarks/models.py", "--models", "small-gpt2", "small-bart", "lstm")
+    for result in load_results(tmp_path / "models-cpu.json")[1]:
+        assert list(result.timings) == ["patched", "torch", "converted", "no dropout"]
+        assert result.figures["saved MB"] < result.figures["torch saves, MB"]
