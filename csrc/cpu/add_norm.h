@@ -114,15 +114,14 @@ void forward_rows(const AddNormCall& call, S* all_sums, const NormMemory<typenam
     const auto sum_of = [&](int64_t row) DX_ALWAYS {
       return all_sums ? all_sums + (begin + row) * width : reinterpret_cast<S*>(spare[row]);
     };
-    Statistics<Scalar> statistics[kMostRowsInGroup];
+    double all_moments[kMostRowsInGroup][2];
     for (int64_t row = 0; row < rows; ++row) {
       const X* x = element_of<X>(call.noise.x, (begin + row) * width);
       const S* residual = element_of<S>(call.other, (begin + row) * width, memory.zeros);
       S* sum = sum_of(row);
       const float* z = masks.next({{bytes_at(x), bytes_at(residual), bytes_at(x)}, sizeof(X)});
       const O* out = outs + row * width;
-      double moments[2];
-      add_along_row<M>(width, moments, [=](auto at, auto& sums) DX_ALWAYS {
+      add_along_row<M>(width, all_moments[row], [=](auto at, auto& sums) DX_ALWAYS {
         auto v = at.read(x);
         if constexpr (Branch) v = (v + load(x_bias + at.column)) * load(scale + at.column);
         // The norm sees the sum as it is stored, which is what backward will read.
@@ -130,6 +129,12 @@ void forward_rows(const AddNormCall& call, S* all_sums, const NormMemory<typenam
         sums[0] += v, sums[1] += v * v;
         at.prefetch(out, 0);
       });
+    }
+    // In a loop of its own, since reading a short row straight after it was written would stall.
+    Statistics<Scalar> statistics[kMostRowsInGroup];
+    for (int64_t row = 0; row < rows; ++row) {
+      const S* sum = sum_of(row);
+      auto& moments = all_moments[row];
       statistics[row].find(call, per_column, moments, [&](Scalar pivot) DX_ALWAYS {
         add_along_row<M>(width, moments, [=](auto at, auto& sums) DX_ALWAYS {
           const auto deviation = at.inside(at.read(sum) - pivot);

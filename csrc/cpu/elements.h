@@ -137,19 +137,24 @@ DX_INLINE void repeat_start(T* values, int64_t period, int64_t count) {
   }
 }
 
-// The first `count` elements of a vector, touching no byte beyond them.
+// The bits of a vector of elements, as they lie in memory.
+template <class T>
+using Stored = std::conditional_t<sizeof(T) == 2, U16, U32>;
+
+// The first `count` elements of a vector, of which there is at least one. No byte beyond them is touched.
 template <class T>
 DX_INLINE auto load_part(const T* from, int64_t count) {
-  T padded[MathFor<T>::kWidth] = {};
-  __builtin_memcpy(padded, from, count * sizeof(T));
-  return load(padded);
+  const Stored<T> bits = load_start<Stored<T>>(from, count * sizeof(T));
+  return load(reinterpret_cast<const T*>(&bits));
 }
 
+// Returns the values as they were stored.
 template <class T, class V>
-DX_INLINE void store_part(T* to, V v, int64_t count) {
-  T padded[MathFor<T>::kWidth];
-  store(padded, v);
-  __builtin_memcpy(to, padded, count * sizeof(T));
+DX_INLINE V store_part(T* to, V v, int64_t count) {
+  Stored<T> bits;
+  store(reinterpret_cast<T*>(&bits), v);
+  store_start(to, bits, count * sizeof(T));
+  return load(reinterpret_cast<const T*>(&bits));
 }
 
 // Copies elements, to the same type or between float and a 16-bit type.

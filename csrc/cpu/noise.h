@@ -235,8 +235,9 @@ inline void noise(const NoiseCall& call, int threads) {
       return lesser(size, (tiles / chunks * chunk + lesser(chunk, tiles % chunks)) * kTile);
     };
     parallel_for(chunks * samples, workers, threads, [&](int64_t first, int64_t end) {
-      for (int64_t item = first; item < end; ++item) {
-        range(call, apply, item % samples, start(item / samples), start(item / samples + 1));
+      for (int64_t chunk = first / samples, sample = first % samples; first < end; ++chunk, sample = 0) {
+        const int64_t from = start(chunk), to = start(chunk + 1);
+        for (; sample < samples && first < end; ++sample, ++first) range(call, apply, sample, from, to);
       }
     });
   });

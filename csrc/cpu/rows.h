@@ -77,9 +77,9 @@ struct Place {
   // Returns what a read will find.
   template <class T, class V>
   DX_INLINE V write(T* row, V v) const {
-    if constexpr (Whole) store(row + column, v);
-    else store_part(row + column, v, count);
-    return sizeof(T) > 2 ? inside(v) : read(row);
+    if constexpr (!Whole) return inside(store_part(row + column, v, count));
+    store(row + column, v);
+    return sizeof(T) > 2 ? v : read(row);
   }
 
   // The element `ahead` of this place, which need not exist.

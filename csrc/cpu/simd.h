@@ -103,7 +103,23 @@ constexpr int zip_high(int lane) { return zip_low(lane) + 2; }
 //   load_draws    kLanes draws from kLanes / 2 words: each word, then that word with its halves swapped
 //   widen         from 16-bit to 32-bit lanes
 //   from_half, to_half, sqrt
+// Those with masked moves also provide these, for a vector `V` of 32-bit or 16-bit lanes:
+//   load_start, store_start  move the first `bytes` of a vector and touch no others
 #if defined(DX_AVX512)
+
+#define DX_MASKED_MOVES
+template <class V>
+DX_INLINE V load_start(const void* from, int64_t bytes) {
+  const uint32_t mask = (uint64_t(1) << bytes / 2) - 1;
+  if constexpr (sizeof(V) == 64) return V(_mm512_maskz_loadu_epi16(mask, from));
+  else return V(_mm256_maskz_loadu_epi16(mask, from));
+}
+template <class V>
+DX_INLINE void store_start(void* to, V v, int64_t bytes) {
+  const uint32_t mask = (uint64_t(1) << bytes / 2) - 1;
+  if constexpr (sizeof(V) == 64) _mm512_mask_storeu_epi16(to, mask, __m512i(v));
+  else _mm256_mask_storeu_epi16(to, mask, __m256i(v));
+}
 
 DX_INLINE U64 multiply_low(U64 a, U64 b) { return U64(_mm512_mul_epu32(__m512i(a), __m512i(b))); }
 DX_INLINE U32 load_draws(const uint32_t* words) {
@@ -116,6 +132,31 @@ DX_INLINE U16 to_half(F32 v) { return U16(_mm512_cvtps_ph(__m512(v), _MM_FROUND_
 DX_INLINE F32 sqrt(F32 v) { return F32(_mm512_sqrt_ps(__m512(v))); }
 
 #elif defined(DX_AVX2)
+
+#define DX_MASKED_MOVES
+DX_INLINE __m256i words_below(int64_t bytes) { return __m256i(I32{0, 1, 2, 3, 4, 5, 6, 7} < int32_t(bytes / 4)); }
+
+// Masks cover 32 bits, so the last 16-bit lane is moved apart.
+template <class V>
+DX_INLINE V load_start(const void* from, int64_t bytes) {
+  const int* words = static_cast<const int*>(from);
+  if constexpr (sizeof(V) == 32) {
+    return V(_mm256_maskload_epi32(words, words_below(bytes)));
+  } else {
+    const U16 pairs = U16(_mm_maskload_epi32(words, _mm256_castsi256_si128(words_below(bytes))));
+    const uint16_t last = load_as<uint16_t>(static_cast<const char*>(from) + bytes - 2);
+    return U16{2, 4, 6, 8, 10, 12, 14, 16} == uint16_t(bytes) ? U16{} + last : pairs;
+  }
+}
+template <class V>
+DX_INLINE void store_start(void* to, V v, int64_t bytes) {
+  if constexpr (sizeof(V) == 32) {
+    _mm256_maskstore_epi32(static_cast<int*>(to), words_below(bytes), __m256i(v));
+  } else {
+    _mm_maskstore_epi32(static_cast<int*>(to), _mm256_castsi256_si128(words_below(bytes)), __m128i(v));
+    store_as(static_cast<char*>(to) + bytes - 2, uint16_t(v[bytes / 2 - 1]));
+  }
+}
 
 DX_INLINE U64 multiply_low(U64 a, U64 b) { return U64(_mm256_mul_epu32(__m256i(a), __m256i(b))); }
 DX_INLINE U32 load_draws(const uint32_t* words) {
@@ -170,6 +211,19 @@ DX_INLINE F32 sqrt(F32 v) {
   return v;
 }
 
+#endif
+
+#ifndef DX_MASKED_MOVES
+template <class V>
+DX_INLINE V load_start(const void* from, int64_t bytes) {
+  V v{};
+  __builtin_memcpy(&v, from, bytes);
+  return v;
+}
+template <class V>
+DX_INLINE void store_start(void* to, V v, int64_t bytes) {
+  __builtin_memcpy(to, &v, bytes);
+}
 #endif
 
 // Philox's word type: `kBlocks` blocks side by side, and how they reach memory in the stream's order.

@@ -70,6 +70,10 @@ DX_INLINE void fill_noise(Key key, uint32_t threshold, int64_t first, int64_t co
   constexpr int kPerBlock = kElementsPerBlock<D>, kGroup = kPerBlock * kNoiseBlocks;
   constexpr int64_t kBatch = 1024;
   alignas(64) uint32_t words[kBatch * 4 / kPerBlock];
+  if (D != Distribution::gaussian && count <= kPerBlock * VectorWord::kBlocks) {  // as for a few channels
+    philox_group<VectorWord::kBlocks>(key, uint64_t(first) / kPerBlock, words);
+    return words_to_noise<D>(words, threshold, count, z);
+  }
   for (int64_t done = 0; done < count; done += kBatch) {
     const int64_t batch = lesser(kBatch, count - done);
     for (int64_t i = 0; i < batch; i += kGroup) {

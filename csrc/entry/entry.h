@@ -56,10 +56,13 @@ class Entry {
 
     Plan(py::handle fields, PyObject* const* operands, std::vector<int> where) : positions(std::move(where)) {
       PyObject* const* field = items(fields, 5);
-      run = borrowed(field[0]), record = borrowed(field[1]), tensors = integer(field[2]), takes_key = field[4] == Py_True;
+      run = borrowed(field[0]), record = borrowed(field[1]);
+      tensors = integer(field[2]), takes_key = field[4] == Py_True;
       for (int i = 0; i < integer(field[3]); ++i) needs.emplace_back(operands[i]);
       if (takes_key) device = KeySource::device_of(operands[0]);
-      for (size_t i = 0; i < positions.size(); ++i) constants.push_back(positions[i] < 0 ? borrowed(operands[i]) : py::object());
+      for (size_t i = 0; i < positions.size(); ++i) {
+        constants.push_back(positions[i] < 0 ? borrowed(operands[i]) : py::object());
+      }
     }
   };
 
@@ -114,6 +117,7 @@ class Entry {
   }
 
   void describe(const Objects& arguments, Signature& signature) const {
+    PyTypeObject* generator_type = Torch::loaded->generator_type;
     signature.add_word(number_);
     for (const py::handle read : shared->state) signature.add_value(call(read).ptr());
     for (int i = 0; i < arguments.count && signature.is_complete(); ++i) {
@@ -122,7 +126,7 @@ class Entry {
       if (is_ordinary_tensor(value)) signature.add_tensor(value);
       else if (i == rate_ && is_any_rate(value)) signature.add_word(Signature::kAnyRate);
       else if (is_source && PyList_CheckExact(value)) signature.add_word(Signature::kAnyKey);
-      else if (is_source && Py_IS_TYPE(value, Torch::loaded->generator_type)) signature.add_word(Signature::kAnyGenerator);
+      else if (is_source && Py_IS_TYPE(value, generator_type)) signature.add_word(Signature::kAnyGenerator);
       else signature.add_value(value);
     }
   }

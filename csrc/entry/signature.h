@@ -21,7 +21,9 @@ struct Objects {
     count = std::copy_n(objects, more, at + count) - at;
   }
 
-  py::object pass_to(py::handle function) const { return stolen(PyObject_Vectorcall(function.ptr(), at, count, nullptr)); }
+  py::object pass_to(py::handle function) const {
+    return stolen(PyObject_Vectorcall(function.ptr(), at, count, nullptr));
+  }
 
   int find(PyObject* object) const {
     for (int index = 0; index < count; ++index) {
@@ -74,7 +76,8 @@ class Signature {
   // a meta or wrapped tensor.
   void add_tensor(PyObject* tensor) {
     if (const int earlier = tensors.find(tensor); earlier >= 0) return add_word(kSameTensor), add_word(earlier);
-    static PyObject *const is_nested = interned("is_nested").release().ptr(), *const shape = interned("shape").release().ptr();
+    static PyObject* const is_nested = interned("is_nested").release().ptr();
+    static PyObject* const shape = interned("shape").release().ptr();
     if (stolen(PyObject_GetAttr(tensor, is_nested)).ptr() != Py_False) return give_up();
     tensors.at[tensors.count++] = tensor;
     const py::tuple sizes = stolen(PyObject_GetAttr(tensor, shape));

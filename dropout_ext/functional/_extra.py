@@ -5,7 +5,11 @@ from collections.abc import Sequence
 from torch import Generator, Tensor
 
 from .._core.checks import check_count, check_strength, check_supported
-from .._core.layout import checked_dims, dims_from
+from .._core.entry import Entry, Plan, defer
+from .._core.keys import Source, checked_source
+from .._core.layout import Dims, checked_dims, choose_walk, dims_from, order_of
+from .._core.plain import is_plain
+from .._ops.noise import NOISE
 from .._shards.dtensors import is_dtensor
 from ._noise_call import add_noise
 from ._overridable import overridable
@@ -123,6 +127,15 @@ def drop_path(
     return _noise(input, kind, p, training, inplace, key, generator, dims_from(1, input.dim()))
 
 
+def _plan_copies(x: Tensor, source: Source, p: float, kind: str, samples: int, shared: Dims) -> Plan:
+    shape = samples, *x.shape
+    walk, _ = choose_walk(shape, order_of(x.expand(shape)), shared, True, isinstance(source, Tensor), False)
+    return Plan(lambda x, source, p, *_: NOISE.direct.enter(x.expand(shape), source, kind, p, *walk), None, 1, 1, False)
+
+
+_COPIES = Entry(_plan_copies, ("x", "source", "p", "kind", "samples", "shared"), 1)
+
+
 @overridable
 def mc_dropout(
     x: Tensor,
@@ -159,5 +172,7 @@ def mc_dropout(
     if not is_dtensor(x):
         check_supported(x)
     shared = tuple(dim + 1 for dim in checked_dims(shared_dims, x.dim()))
+    if p != 0 and x.numel() and is_plain(x, key):
+        return defer(_COPIES, x, checked_source(key, generator), float(p), kind, samples, shared)
     copies = x.expand(samples, *x.shape)
     return copies.clone() if p == 0 else add_noise(copies, kind, p, shared, False, key, generator, None, True)

@@ -64,8 +64,10 @@ def test_dropconnect_draws_each_mask_in_one_thread(compiled):
 
 def test_add_norm_moves_whole_packs_and_runs_philox_once_for_each(compiled):
     """A thread has two packs, and Philox takes about 18 multiplications. A kernel each way serves all three widths."""
-    assert len(compiled[1]["add_norm"]) == 2
-    for kernel in compiled[1]["add_norm"] + compiled[1]["add_norm_widest"]:
+    names = sorted(kernel.name for kernel in compiled[1]["add_norm"])
+    assert names == ["add_norm_backward_kernel", "add_norm_kernel", "add_slices_kernel"]
+    kernels = compiled[1]["add_norm"] + compiled[1]["add_norm_widest"]
+    for kernel in (kernel for kernel in kernels if kernel.name.startswith("add_norm")):
         assert kernel.count(r"STG") == kernel.count(r"STG\.E\.128") >= 4
         assert kernel.count(r"LDG") - kernel.count(r"LDG\.E\.128") == 2  # the key's two words
         assert kernel.count(r"IMAD\.WIDE\.U32") < 3 * 18

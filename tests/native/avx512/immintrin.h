@@ -50,3 +50,21 @@ inline __m512i _mm512_set4_epi32(int d, int c, int b, int a) {
   const int four[] = {a, b, c, d};
   return lanewise<__m512i, int, int>(__m512i{}, [&](int*, unsigned i) { return four[i % 4]; });
 }
+
+template <class V>
+inline V masked_load(uint32_t mask, const void* from) {
+  return lanewise<V, char, char>(
+      V{}, [=](char*, unsigned byte) { return mask >> byte / 2 & 1 ? static_cast<const char*>(from)[byte] : 0; });
+}
+
+template <class V>
+inline void masked_store(void* to, uint32_t mask, V v) {
+  for (unsigned byte = 0; byte < sizeof v; ++byte) {
+    if (mask >> byte / 2 & 1) static_cast<char*>(to)[byte] = reinterpret_cast<char*>(&v)[byte];
+  }
+}
+
+constexpr auto _mm512_maskz_loadu_epi16 = masked_load<__m512i>;
+constexpr auto _mm256_maskz_loadu_epi16 = masked_load<__m256i>;
+constexpr auto _mm512_mask_storeu_epi16 = masked_store<__m512i>;
+constexpr auto _mm256_mask_storeu_epi16 = masked_store<__m256i>;

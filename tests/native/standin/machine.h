@@ -30,7 +30,8 @@ extern long standin_launches, standin_copies, standin_waits;
 extern long standin_computes;     // 0 makes every launch do nothing
 extern long standin_first_block;  // our CUDA kernels skip the blocks before this one
 extern void (*standin_on_launch)(const char* name, int device, void* stream);
-extern void (*standin_on_driver_launch)(void* function, void* stream, unsigned x, unsigned y, unsigned z, void** values);
+extern void (*standin_on_driver_launch)(void* function, void* stream, unsigned x, unsigned y, unsigned z,
+                                        void** values);
 }
 
 namespace standin {
