@@ -18,7 +18,8 @@ struct AttentionCall {
   static constexpr int kMostBatchDimensions = 62;
 
   // `stats` has two numbers for each query: its highest score, and 1 / sum(exp(score - highest)).
-  enum Operand { query, k, v, mask, out, stats, grad_out, grad_query, grad_k, grad_v, grad_mask, kOperands };
+  // `exact_out` is the output in the type of the sums, which is what backward reads. Forward may go without it.
+  enum Operand { query, k, v, mask, out, stats, exact_out, grad_out, grad_query, grad_k, grad_v, grad_mask, kOperands };
   static constexpr DX_INLINE bool is_grouped(int operand) {
     return operand == k || operand == v || operand == grad_k || operand == grad_v;
   }

@@ -191,6 +191,12 @@ def check_compiled(square):
     assert_like_one_process(block, wholes, square, [[S0, S2], [S0, S1], [R, R]], [S0, S1], compiled)
     keyed = partial(DF.alpha_dropout, training=True, key=KEY)
     assert_like_one_process(keyed, wholes[:1], square, [[SUM, S1]], [R, S1], torch.compile(keyed, fullgraph=True))
+    # The ranks share a disk cache, and each has to find only its own graph there.
+    for turn in range(RANKS):
+        dist.barrier()
+        if turn == dist.get_rank():
+            x = spread(torch.ones(4, 6, 8), square, [S0, S1]).detach()
+            assert torch.equal(torch.compile(lambda x: keyed(x), fullgraph=True)(x).to_local(), keyed(x).to_local())
 
 
 def check_patched(square):
@@ -253,3 +259,27 @@ def worker(rank, store):
 
 def test_four_processes(tmp_path):
     torch.multiprocessing.spawn(worker, (tmp_path / "store",), nprocs=RANKS)
+
+
+def worker_with_a_gpu(rank, store):
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    dist.init_process_group("gloo", store.as_uri(), timedelta(seconds=200), 2, rank)
+    torch.cuda.set_device(0)
+    mesh = init_device_mesh("cuda", (2,))
+    x = DTensor.from_local(torch.ones(2, 2, 8, 8, device="cuda"), mesh, [R])
+    for function in (F.dropout, DF.gaussian_dropout, partial(DF.fused_dropout, activation="relu")):
+        dist.tensor._random._rng_tracker = None  # as in a new process
+        torch.manual_seed(rank)
+        with dx.patch():
+            masks = [function(x).to_local().cpu() for _ in range(2)]
+        both = [None, None]
+        dist.all_gather_object(both, masks)
+        torch.testing.assert_close(*both, rtol=0, atol=0)
+        assert not torch.equal(*masks)
+    dist.destroy_process_group()
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="PyTorch brings only the generators of GPUs into step")
+def test_ranks_with_seeds_of_their_own_start_from_the_first(tmp_path):
+    torch.multiprocessing.spawn(worker_with_a_gpu, (tmp_path / "store",), nprocs=2)

@@ -32,7 +32,7 @@ inline void read_operand(const Tensor& tensor, const Tensor& query, AttentionCal
   if (columns == 1) call.first_head[operand].column_stride = tensor.element_size();
 }
 
-// `tensors` is a tuple in the order of AttentionCall::Operand, which for the forward kernel ends with `stats`.
+// `tensors` is a tuple in the order of AttentionCall::Operand, which for the forward kernel ends with `exact_out`.
 inline AttentionCall read_attention_call(const Tensor& query, py::handle tensors, py::handle key, uint32_t threshold,
                                          double gain, bool causal, double scale, bool sampled) {
   using A = AttentionCall;
@@ -68,13 +68,14 @@ inline AttentionCall read_attention_call(const Tensor& query, py::handle tensors
   }
   const auto read = [&](A::Operand operand, const char* name, Dtype type, int64_t rows, int64_t columns, bool written) {
     const Tensor tensor(object(operand), name);
-    if (!tensor && operand > A::grad_out) return;  // a gradient that is not wanted
+    if (!tensor && (is_backward ? operand > A::grad_out : operand == A::exact_out)) return;  // it is not wanted
     read_operand(tensor, query, operand, type, rows, columns, call);
     if (written && call.first_head[operand].column_stride != tensor.element_size()) {
       tensor.fail("needs contiguous rows");
     }
   };
-  read(A::out, "the output", dtype, call.queries, call.value_width, !is_backward);
+  if (!is_backward) read(A::out, "the output", dtype, call.queries, call.value_width, true);
+  read(A::exact_out, "the kept output", wide, call.queries, call.value_width, !is_backward);
   read(A::stats, "the rows' statistics", wide, call.queries, 2, !is_backward);
   if (is_backward) {
     read(A::grad_out, "grad_out", dtype, call.queries, call.value_width, false);

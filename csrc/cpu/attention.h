@@ -82,6 +82,7 @@ class Forward {
       totals_[row] = stats[1] * Scalar(call_.gain);
     }
     write_rows(sums_, rows, call_.value_width, head[A::out], first, totals_);
+    if (head[A::exact_out].data) write_rows(sums_, rows, call_.value_width, head[A::exact_out], first, totals_);
   }
 
  private:

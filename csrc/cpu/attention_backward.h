@@ -123,7 +123,7 @@ class Backward {
   __attribute__((noinline)) void read_queries(const Head& head) {
     const int64_t first = tile_.first_query, rows = tile_.rows, width = call_.value_width;
     read_rows(head[A::query], first, rows, call_.width, queries_, Scalar(call_.scale));
-    read_rows(head[A::out], first, rows, width, outs_);
+    read_rows(head[A::exact_out], first, rows, width, outs_);
     read_rows(head[A::grad_out], first, rows, width, grad_outs_);
     for (int64_t row = 0; row < rows; ++row) {
       highest_[row] = load_as<Scalar>(head[A::stats].at(first + row, 0));

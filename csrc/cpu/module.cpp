@@ -154,6 +154,7 @@ void attention(py::handle tensors, py::handle key, uint32_t threshold, double ga
       advise(call.grad_v, call.heads / call.group * call.keys * call.value_width);
     } else {
       advise(call.out, call.heads * call.queries * call.value_width);
+      if (call.first_head[call.exact_out].data) advise(call.stats, call.heads * call.queries * (2 + call.value_width));
     }
     (IsBackward ? kernels.attention_backward : kernels.attention)(call, threads);
   });

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from .._core import torch_private
 from .._core.primitive import ON_FAKE
+from .._core.tracing import OPAQUE_FUNCTIONS
 from . import private
 
 # What a release of PyTorch raises if it has renamed something that we use, or changed its arguments.
@@ -36,7 +37,7 @@ def _register() -> None:
 
 def _prepare_inductor() -> None:
     try:
-        private.add_to_inductor_cache_keys("dropout_ext's source", source_version())
+        private.make_cacheable([*OPAQUE_FUNCTIONS, private.depends_on], source_version())
     except CHANGES as error:  # then no inlined code may reach the caches
         report_change(error)
         ON_FAKE.remove(_prepare_inductor)
@@ -45,4 +46,4 @@ def _prepare_inductor() -> None:
         _register()
 
 
-ON_FAKE.append(_prepare_inductor)
+ON_FAKE.extend([private.keep_forward_ad_visible, _prepare_inductor])

@@ -1,15 +1,17 @@
 """The private names of Dynamo, AOTAutograd and Inductor. Most are looked up only once a compiler is running."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
-from .._core.torch_private import find, find_now
+from .._core.torch_private import find, find_now, inside_forward_ad
 
 _TracingContext = find("torch._guards:TracingContext")
 
@@ -32,25 +34,62 @@ def _dynamo_output() -> Any:
     return translator and translator.output
 
 
+def _unfinished_graph() -> Any:
+    """The same, unless it has gone to the backend."""
+    output = _dynamo_output()
+    return output if output and not output.should_exit else None
+
+
 def guard_compiled_code(holds: Callable[[], bool], description: str) -> None:
-    """Makes the code that Dynamo is compiling run only while ``holds()``, and compile again otherwise."""
+    """Makes the code that Dynamo is compiling run only while ``holds()``, after the call that compiles it."""
+    compile_id = find_now("torch._guards:CompileContext.current_compile_id")
+    own = compile_id()
 
     def add_guard(builder: Any, guard: Any) -> None:
-        builder.guard_manager.root.add_lambda_guard(lambda *_: holds(), [description], None)
+        # Dynamo raises if a new guard fails, and another thread may have changed the answer by then.
+        builder.guard_manager.root.add_lambda_guard(lambda *_: holds() or compile_id() == own, [description], None)
 
     if _dynamo_output():
         source = find_now("torch._dynamo.source:GlobalStateSource")()
         running_compilation().guards_context.dynamo_guards.add(source.make_guard(add_guard))
 
 
-def _depends_on_more_than_this_graph() -> None:
-    pass
+def depends_on(*facts: Any) -> None:
+    """Stands in a graph to tell it from others that look the same."""
 
 
-def keep_out_of_graph_cache() -> None:
-    """AOTAutograd caches by Dynamo's graph alone, but not a graph that calls a function unknown to it."""
-    if output := _dynamo_output():
-        output.root_tracer.create_node("call_function", _depends_on_more_than_this_graph, (), {})
+def note_in_graph(*facts: Any) -> None:
+    """AOTAutograd caches by Dynamo's graph, so all else that decides how it is compiled has to be written there."""
+    if output := _unfinished_graph():
+        output.root_tracer.create_node("call_function", depends_on, facts, {})
+
+
+def _nodes_in(module: torch.nn.Module) -> Iterator[torch.fx.Node]:
+    return (node for part in module.modules() if isinstance(part, torch.fx.GraphModule) for node in part.graph.nodes)
+
+
+def _enter_dual_levels_in_python(module: torch.fx.GraphModule) -> None:
+    for node in _nodes_in(module):
+        name = getattr(node.target, "__name__", None)
+        if name == "_enter_dual_level":
+            node.target = forward_ad.enter_dual_level
+        elif name == "_exit_dual_level":
+            node.target, node.args, node.kwargs = forward_ad.exit_dual_level, (), {}
+    for part in module.modules():
+        if isinstance(part, torch.fx.GraphModule):
+            part.recompile()
+
+
+def keep_forward_ad_visible() -> None:
+    """Dynamo's graphs begin forward AD in C++ alone, where our operators would not see it and would drop tangents."""
+    output = inside_forward_ad() and _unfinished_graph()
+    if output and _enter_dual_levels_in_python not in output.register_finalizer_fns:
+        output.add_graph_finalizer(_enter_dual_levels_in_python)
+
+
+def no_compilation_meanwhile() -> AbstractContextManager:
+    """Waits for any that runs in another thread."""
+    return find_now("torch._dynamo.convert_frame:compile_lock") if "torch._dynamo" in sys.modules else nullcontext()
 
 
 def has_compiled_code() -> bool:
@@ -71,9 +110,13 @@ def wrap_compiler_kernels(operator: Any, wrap: Callable[[Any], Any]) -> None:
 
 def has_memory_budget() -> bool:
     """Whether the graph that is being compiled may recompute any operator to save memory, even a random one."""
-    annotations = torch.fx.traceback.get_current_meta().get("custom", {})
-    annotated = getattr(torch.fx.traceback, "MEMORY_BUDGET_ANNOTATION_KEY", None) in annotations
     config = find_now("torch._functorch.config")
+    name = getattr(torch.fx.traceback, "MEMORY_BUDGET_ANNOTATION_KEY", None)
+    # A budget on any node holds for the whole graph.
+    output, notes = _dynamo_output(), [torch.fx.traceback.get_current_meta()]
+    if output and output.graph.owning_module:
+        notes += [node.meta for node in _nodes_in(output.graph.owning_module)]
+    annotated = any("memory_budget" in note or name in note.get("custom", ()) for note in notes)
     return annotated or config.activation_memory_budget < 1 or config.aggressive_recomputation
 
 
@@ -126,13 +169,14 @@ def inductor_names() -> SimpleNamespace:
     )
 
 
-def add_to_inductor_cache_keys(name: str, version: str) -> None:
-    """Makes the compiler's disk caches depend on ``version``, if the compiler is loaded. ``name`` must be no function.
+def make_cacheable(functions: Iterable[Callable[..., Any]], version: str) -> None:
+    """Lets graphs that call these into the compiler's disk caches, whose keys then all depend on ``version``.
 
     PyTorch provides this setting for functions whose code it cannot see. Each thread has its own copy of the default.
     """
     if config := sys.modules.get("torch._inductor.config"):
         setting = "unsafe_marked_cacheable_functions"
-        if getattr(config, setting).get(name) != version:
-            setattr(config, setting, getattr(config, setting) | {name: version})
-            config._config[setting].default[name] = version
+        versions = {f"{function.__module__}.{function.__name__}": version for function in functions}
+        if not versions.items() <= getattr(config, setting).items():
+            setattr(config, setting, getattr(config, setting) | versions)
+            config._config[setting].default.update(versions)

@@ -2,14 +2,24 @@
 
 import math
 from contextlib import AbstractContextManager, nullcontext
+from numbers import Real
+from typing import Any
 
 import torch
 from torch import Tensor
 
 DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
+NUMBERS = float, int, Tensor, torch.SymFloat, torch.SymInt, Real
+_DEFAULT_FUNCTIONS = vars(Tensor)["__torch_function__"].__func__
+
+
+def check_number(name: str, value: Any) -> None:
+    if not isinstance(value, NUMBERS) and not hasattr(value, "__array__"):
+        raise TypeError(f"{name} has to be a number, but got {type(value).__name__} {value!r}")
 
 
 def _check_constant(name: str, value: float | Tensor) -> None:
+    check_number(name, value)
     if isinstance(value, Tensor) and value.requires_grad:
         raise TypeError(f"{name} requires grad, but dropout has no gradient for its rate: ConcreteDropout learns one")
 
@@ -43,17 +53,28 @@ def check_count(name: str, value: int, least: int) -> None:
         raise ValueError(f"{name} has to be in [{least}, 2**31), but got {value}")
 
 
+def is_wrapper(x: Tensor) -> bool:
+    """Whether ``x`` stands for other tensors, and has no memory of its own."""
+    return hasattr(type(x), "__tensor_flatten__")
+
+
 def why_unsupported(x: Tensor, dtypes: tuple[torch.dtype, ...] = DTYPES) -> str | None:
     """What it is about ``x`` that no route to our kernels can take."""
     if x.is_nested:
         return "a nested tensor"
     if x.layout != torch.strided:
         return f"a tensor with layout {x.layout}"
-    if hasattr(type(x), "__tensor_flatten__"):
+    if is_wrapper(x):
         return f"a {type(x).__name__}"
     if x.dtype not in dtypes:
         return f"a tensor of dtype {x.dtype}"
     return None
+
+
+def has_functions_of_its_own(x: Tensor) -> bool:
+    """Whether its class may give PyTorch's functions another meaning. Parameters and bare subclasses do not."""
+    own = getattr(type(x).__torch_function__, "__func__", _DEFAULT_FUNCTIONS)
+    return own is not _DEFAULT_FUNCTIONS
 
 
 def check_supported(x: Tensor) -> None:

@@ -14,6 +14,7 @@ from torch.compiler import is_dynamo_compiling
 
 from . import stream, torch_private
 from .entry import Entry, Plan
+from .flops import teach_flop_counters
 from .keys import check_key, check_key_has_value, key_tensor, library
 from .node import recorder_of
 from .plain import is_plain
@@ -57,6 +58,10 @@ class Primitive:
     def fake(self, *arguments: Any, **_: Any) -> Any:
         """Empty outputs with the shapes, strides and dtypes of the real ones."""
         raise NotImplementedError
+
+    def flops(self, *arguments: Any, **_: Any) -> int:
+        """What PyTorch's FLOP counter should add. It counts only matmuls."""
+        return 0
 
     def expansion(self, *arguments: Any, **_: Any) -> Any:
         """The same result from operators that have all their rules."""
@@ -159,8 +164,11 @@ class Primitive:
         return self.as_plan(self.plan(*arguments), arguments, self._record)
 
     def _plan_call(self, *arguments: Any) -> Any:
-        plain = is_plain(*arguments[: self._all_tensors])
-        return self._plan_plain_call(*arguments) if plain else self._dispatch(*arguments)
+        if is_plain(*arguments[: self._all_tensors]):
+            return self._plan_plain_call(*arguments)
+        if self.gives("flops"):
+            teach_flop_counters(getattr(torch.ops.dropout_ext, self.name), self.flops)
+        return self._dispatch(*arguments)
 
     def _dispatch(self, *arguments: Any) -> Any:
         if not self.draws_noise:

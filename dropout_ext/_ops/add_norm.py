@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._core.checks import DTYPES, check_beside, check_supported, sum_dtype
+from .._core.checks import DTYPES, check_beside, check_number, check_supported, sum_dtype
 from .._core.entry import converting
 from .._core.keys import Key
 from .._core.layout import Dims, Geometry, allocator, empty_in_order, layout_of
@@ -82,6 +82,7 @@ _OPTIONS = "float p, int[] shared, bool rms, float eps, ScalarType x_dtype, SymI
 
 
 def check_eps(eps: float) -> None:
+    check_number("eps", eps)
     if not 0 <= eps < math.inf:
         raise ValueError(f"eps has to be finite and not negative, but got {eps}")
 

@@ -6,6 +6,8 @@ on the weights in row-major order. If ``sampled``, dimension 0 counts Monte Carl
 
 The second output, ``stats``, has for each query its highest score and ``1 / sum(exp(score - highest))``. One logarithm
 of the sum would not do: beside a mask value such as -1e9 it is lost in rounding, and the gradients come out wrong.
+After those two comes the query's output before it is rounded. Backward reads that copy, since it subtracts nearly equal
+numbers that are made from it, and since the caller may edit the output in place.
 
 The kernels are called as ``attention(tensors, key, threshold, gain, causal, scale, sampled)``, with the tensors in the
 order of csrc/attention_call.h. Only the CPU has them. Elsewhere the operators work on a block of queries at a time.
@@ -19,9 +21,11 @@ import torch
 from torch import Tensor
 
 from .._core.checks import check_supported, sum_dtype, without_autocast
+from .._core.entry import Plan
 from .._core.keys import Key
-from .._core.layout import Dims, allocator, in_order
+from .._core.layout import Dims, allocator, in_order, order_of
 from .._core.noise_kinds import noise_of
+from .._core.plain import is_plain
 from .._core.primitive import Primitive, Run, batch_first
 from ..backends import kernel_for
 from .noise import NOISE
@@ -39,7 +43,7 @@ class Options(NamedTuple):
     p: float
     causal: bool
     scale: float | None  # None is 1 / sqrt(E)
-    order: Dims  # of the dimensions in the memory of the output and of the gradients; the last stays innermost
+    order: Dims  # of the dimensions in the memory of the results; the last stays innermost
     sampled: bool
 
     def scale_for(self, query: Tensor) -> float:
@@ -94,7 +98,7 @@ class _WrittenOut:
         out = self._by_head(self._by_group(self._dropout(self.weights)) @ self.v)
         # The weight of the highest score is 1 / sum(exp(score - highest)).
         stats = [x.detach().amax(-1) if x.shape[-1] else x.detach().sum(-1) for x in (self.scores, self.weights)]
-        return self._zero_if_blind(out), self._zero_if_blind(torch.stack(stats, -1))
+        return self._zero_if_blind(out), self._zero_if_blind(torch.cat([torch.stack(stats, -1), out.detach()], -1))
 
     def gradients(self, grad_out: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """Those of the query, of k, of v and of the scores."""
@@ -139,33 +143,57 @@ def _kernel_for(name: str, query: Tensor, v: Tensor, options: Options) -> Callab
     return run
 
 
+def _parts_of(stats: Tensor) -> tuple[Tensor, ...]:
+    """The two numbers of each query, and its output."""
+    return stats.split_with_sizes((2, stats.shape[-1] - 2), -1)
+
+
+def _order_of_gradients(query: Tensor) -> Dims:
+    """The query's, so that the gradient of heads that were split from one tensor needs no copy."""
+    order = order_of(query)
+    return order if order[-1] == len(order) - 1 else tuple(range(len(order)))
+
+
+def _products(query: Tensor, k: Tensor, width: int) -> int:
+    return 2 * math.prod(query.shape[:-1]) * k.shape[-2] * width
+
+
 class Attention(Primitive):
     schema = f"attention(Tensor query, Tensor k, Tensor v, Tensor? mask, {_OPTIONS}) -> (Tensor, Tensor)"
     constant_outputs = (1,)
+    takes_missing_grads = True
 
-    def plan(self, query: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, *rest: Any) -> Run:
-        options, rows = Options(*rest), query.shape[:-1]
+    def plan(self, query: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, *rest: Any, alone: bool = False) -> Run:
+        """With ``alone`` there will be no backward, so ``stats`` lacks the output."""
+        options, rows, columns = Options(*rest), query.shape[:-1], 2 if alone else 2 + v.shape[-1]
         kernel = _kernel_for("attention", query, v, options)
         empty_out = allocator(query, (*rows, v.shape[-1]), query.dtype, options.order)
-        empty_stats = allocator(query, (*rows, 2), sum_dtype(query.dtype))
+        empty_stats = allocator(query, (*rows, columns), sum_dtype(query.dtype))
 
         def run(query: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, key: Key, p: float, *rest: Any) -> tuple:
             out, stats = empty_out(), empty_stats()
             if kernel:
-                kernel((query, k, v, mask, out, stats), key, p)
+                kernel((query, k, v, mask, out, *((stats, None) if alone else _parts_of(stats))), key, p)
                 return out, stats
             k, v, options = k.to(stats.dtype), v.to(stats.dtype), Options(key, p, *rest)
             with torch.no_grad(), without_autocast(query):
                 for rows in _blocks_of_queries(query, k):
-                    out[..., rows, :], stats[..., rows, :] = _WrittenOut(query, k, v, mask, options, rows).outputs()
+                    out[..., rows, :], block = _WrittenOut(query, k, v, mask, options, rows).outputs()
+                    stats[..., rows, :] = block[..., :columns]
             return out, stats
 
         return run
 
+    def plan_alone(self, *arguments: Any) -> Plan:
+        return self.as_plan(self.plan(*arguments, alone=True), arguments)
+
     def fake(self, query: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, *rest: Any) -> tuple[Tensor, Tensor]:
         rows = query.shape[:-1]
         out = _empty(query, (*rows, v.shape[-1]), Options(*rest).order)
-        return out, query.new_empty((*rows, 2), dtype=sum_dtype(query.dtype))
+        return out, query.new_empty((*rows, 2 + v.shape[-1]), dtype=sum_dtype(query.dtype))
+
+    def flops(self, query: Tensor, k: Tensor, v: Tensor, *_: Any, **__: Any) -> int:
+        return _products(query, k, k.shape[-1] + v.shape[-1])
 
     def expansion(self, query: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, *rest: Any) -> tuple[Tensor, Tensor]:
         options = Options(*rest)
@@ -174,10 +202,13 @@ class Attention(Primitive):
         return in_order(out.to(query.dtype), options.order), stats
 
     def saved(self, needs: Sequence[bool], outputs: tuple[Tensor, Tensor], *arguments: Any) -> tuple:
-        return *arguments[:4], *outputs
+        return *arguments[:4], outputs[1]
 
-    def vjp(self, needs: Sequence[bool], saved: tuple, grads: tuple[Tensor, Tensor], *rest: Any) -> tuple:
-        gradients = ATTENTION_BACKWARD(*saved, grads[0], *rest, tuple(needs))
+    def vjp(self, needs: Sequence[bool], saved: tuple, grads: tuple[Tensor | None, None], *rest: Any) -> tuple:
+        if grads[0] is None:
+            return (None,) * len(needs)
+        *first, _, sampled = rest
+        gradients = ATTENTION_BACKWARD(*saved, grads[0], *first, _order_of_gradients(saved[0]), sampled, tuple(needs))
         return tuple(gradient if is_needed else None for gradient, is_needed in zip(gradients, needs, strict=True))
 
     def over_samples(
@@ -191,19 +222,21 @@ class Attention(Primitive):
         if mask is not None and dims[3] is not None:
             mask = mask.movedim(dims[3], 0)[(slice(None), *[None] * (query.dim() - mask.dim()))]
         order = (0, *[dim + 1 for dim in options.order])
-        return self(query, k, v, mask, *options._replace(order=order, sampled=True))
+        arguments = query, k, v, mask, *options._replace(order=order, sampled=True)
+        is_alone = is_plain(*arguments) and not self.is_tracked(arguments)
+        return ATTENTION_ALONE.enter(*arguments) if is_alone else self(*arguments)
 
 
 class AttentionBackward(Primitive):
     """The gradients of the query, k, v and the mask. Those that ``needs`` does not ask for are empty."""
 
     schema = (
-        "attention_backward(Tensor query, Tensor k, Tensor v, Tensor? mask, Tensor out, Tensor stats, Tensor grad_out, "
+        "attention_backward(Tensor query, Tensor k, Tensor v, Tensor? mask, Tensor stats, Tensor grad_out, "
         f"{_OPTIONS}, bool[] needs) -> (Tensor, Tensor, Tensor, Tensor)"
     )
 
     def plan(self, query: Tensor, k: Tensor, v: Tensor, mask: Any, *rest: Any) -> Run:
-        _out, _stats, _grad_out, *given, needs = rest
+        _stats, _grad_out, *given, needs = rest
         options, needs_mask = Options(*given), needs[3]
         kernel, nothing = _kernel_for("attention_backward", query, v, options), allocator(query, (0,), query.dtype)
         empties = [
@@ -211,14 +244,12 @@ class AttentionBackward(Primitive):
             for x, is_needed in zip((query, k, v), needs, strict=False)
         ]
 
-        def run(
-            query: Tensor, k: Tensor, v: Tensor, mask: Any, out: Tensor, stats: Tensor, grad_out: Tensor, *rest: Any
-        ) -> tuple:
+        def run(query: Tensor, k: Tensor, v: Tensor, mask: Any, stats: Tensor, grad_out: Tensor, *rest: Any) -> tuple:
             options, results = Options(*rest[:-1]), [empty() for empty in empties]
             wanted = [result if is_needed else None for result, is_needed in zip(results, needs, strict=False)]
             sums = self._sums_for_mask(mask, query, k) if needs_mask else None
             if kernel:
-                kernel((query, k, v, mask, out, stats, grad_out, *wanted, sums), options.key, options.p)
+                kernel((query, k, v, mask, None, *_parts_of(stats), grad_out, *wanted, sums), options.key, options.p)
             else:
                 with torch.no_grad(), without_autocast(query):
                     self._by_blocks(query, k, v, mask, grad_out, options, wanted, sums)
@@ -227,6 +258,11 @@ class AttentionBackward(Primitive):
             return *results, sums.sum_to_size(mask.shape).to(mask.dtype)
 
         return run
+
+    def flops(self, query: Tensor, k: Tensor, v: Tensor, *rest: Any, **__: Any) -> int:
+        """As PyTorch's own backward would count, which does not compute the weights again."""
+        of_query, of_k, of_v, of_mask = rest[-1]
+        return _products(query, k, k.shape[-1] * (of_query + of_k) + v.shape[-1] * (of_v + (of_query | of_k | of_mask)))
 
     @staticmethod
     def _sums_for_mask(mask: Tensor, query: Tensor, k: Tensor) -> Tensor | None:
@@ -266,7 +302,7 @@ class AttentionBackward(Primitive):
                 result.copy_(total)
 
     def fake(self, query: Tensor, k: Tensor, v: Tensor, mask: Any, *rest: Any) -> tuple[Tensor, ...]:
-        _out, _stats, _grad_out, *given, needs = rest
+        _stats, _grad_out, *given, needs = rest
         order = Options(*given).order
         return (
             *[
@@ -277,9 +313,9 @@ class AttentionBackward(Primitive):
         )
 
     def expansion(
-        self, query: Tensor, k: Tensor, v: Tensor, mask: Any, out: Tensor, stats: Tensor, grad_out: Tensor, *rest: Any
+        self, query: Tensor, k: Tensor, v: Tensor, mask: Any, stats: Tensor, grad_out: Tensor, *rest: Any
     ) -> tuple[Tensor, ...]:
-        """It starts again from the inputs, so that its own derivatives need none of ``out`` or ``stats``."""
+        """It starts again from the inputs, so that its own derivatives need none of ``stats``."""
         with without_autocast(query):
             gradients = _WrittenOut(query, k, v, mask, Options(*rest[:-1])).gradients(grad_out)
         return tuple(
@@ -289,3 +325,5 @@ class AttentionBackward(Primitive):
 
 
 ATTENTION, ATTENTION_BACKWARD = Attention(), AttentionBackward()
+# For plain calls that need no gradient.
+ATTENTION_ALONE = ATTENTION.entry_for(ATTENTION.plan_alone)

@@ -224,6 +224,9 @@ class DropConnect(Primitive):
     def fake(self, x: Tensor, weight: Tensor, *_: Any) -> Tensor:
         return x.new_empty(x.shape[0], weight.shape[0])
 
+    def flops(self, x: Tensor, weight: Tensor, *_: Any, **__: Any) -> int:
+        return 2 * x.shape[0] * weight.numel()
+
     def saved(self, needs: Sequence[bool], out: Tensor, x: Tensor, weight: Tensor, *_: Any) -> tuple:
         return x if needs[1] or needs[2] else None, weight if needs[0] else None
 
@@ -281,6 +284,9 @@ class DropConnectBackward(Primitive):
         for_x = [(0,) if weight is None else (rows, weight.shape[1])]
         for_parameters = [(0,), (0,)] if x is None else [(outputs, x.shape[1]), (outputs,)]
         return tuple(grad_out.new_empty(shape) for shape in (*for_x, *for_parameters))
+
+    def flops(self, grad_out: Tensor, x: Tensor | None, weight: Tensor | None, *_: Any, **__: Any) -> int:
+        return sum(2 * grad_out.numel() * factor.shape[1] for factor in (x, weight) if factor is not None)
 
     def saved(self, needs: Sequence[bool], out: tuple, *arguments: Any) -> tuple:
         return arguments[:3]

@@ -8,7 +8,7 @@ An *ordinary* call has gradients and is in no checkpoint, so nothing should repl
 """
 
 import threading
-from collections import deque
+from collections import OrderedDict, deque
 from threading import get_ident
 from typing import NamedTuple
 
@@ -22,6 +22,7 @@ from .._core.torch_private import inside_backward, may_be_checkpointed
 # Positions are forgotten this many at a time, so at least this many of the latest are known.
 REMEMBERED = 2**16
 _MOST_PERIODS = 15
+_CPU = torch.device("cpu")
 
 
 class _Period(NamedTuple):
@@ -33,7 +34,7 @@ class _Period(NamedTuple):
 
 
 _lock = threading.Lock()
-open_patches: set[object] = set()
+open_patches: dict[object, bool] = {}  # and whether each takes attention
 # The thread that last switched the patch, the period that began there, and the period in every other thread.
 _now = 0, (_Period(False, 0),), (_Period(False, 0),)
 # A position has several periods if the generator was seeded alike with and without the patch.
@@ -42,6 +43,7 @@ _older: dict[int, tuple[_Period, ...]] = {}
 # The calls that ran without gradients, which forward code may replay with them: PyTorch's, and ours.
 without_gradients: tuple[set[int], set[int]] = set(), set()
 ordinary_calls: deque[int] = deque(maxlen=REMEMBERED)  # only ours
+_attention_left: OrderedDict[int, None] = OrderedDict()  # the calls in which a patch left attention to PyTorch
 _being_replayed: dict[int, bool] = {}
 _forgotten: set[bool] = set()
 _last_in_capture: bool | None = None
@@ -55,18 +57,18 @@ def _switch(ours: bool) -> None:
     _now = get_ident(), (_Period(ours, first_node),), (_Period(ours, 0),)
 
 
-def begin(patch: object) -> None:
+def begin(patch: object, attention: bool) -> None:
     with _lock:
         if not open_patches:
             _switch(True)
-        open_patches.add(patch)
+        open_patches[patch] = attention
 
 
 def end(patch: object) -> None:
     with _lock:
-        if open_patches == {patch}:
+        if open_patches.keys() == {patch}:
             _switch(False)
-        open_patches.discard(patch)
+        open_patches.pop(patch, None)
 
 
 def _forget_oldest() -> None:
@@ -91,7 +93,7 @@ def may_be_replayed() -> bool:
 
 def forget_all() -> None:
     """For when calls can no longer be noted, after which what is known would go out of date."""
-    for known in (_recent, _older, *without_gradients, _forgotten, ordinary_calls):
+    for known in (_recent, _older, *without_gradients, _forgotten, ordinary_calls, _attention_left):
         known.clear()
 
 
@@ -169,3 +171,19 @@ def is_ours(device: torch.device) -> bool:
         ours = not ours
     _note_forward_call(position, ours)
     return ours
+
+
+def takes_attention(allowed: bool = True) -> bool:
+    """Whether a call of attention that `is_ours` gets our fused kernel, which draws the mask that our dropout would."""
+    if inside_backward():
+        return position_of(_CPU) not in _attention_left
+    wanted = allowed and [True, *open_patches.copy().values()][-1]
+    if not wanted:
+        with _lock:
+            _attention_left[position := position_of(_CPU)] = None
+            _attention_left.move_to_end(position)
+            if len(_attention_left) > REMEMBERED:
+                _attention_left.popitem(last=False)
+    elif _attention_left:
+        _attention_left.pop(position_of(_CPU), None)
+    return wanted

@@ -1,10 +1,12 @@
 """The kernels that stand in front of PyTorch's dropout and attention, and decide whose each call is."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.backends.cuda import flash_sdp_enabled, math_sdp_enabled
 from torch.cuda import is_current_stream_capturing
 
 from .._compile import private as compiler
@@ -31,23 +33,23 @@ DROPOUTS = {
 type Kernel = Callable[..., Tensor]
 
 
-def _is_ours_when_compiled(compilation: Any, device: torch.device) -> bool:
-    """One answer for a whole compilation, whose graph then runs only while that answer holds."""
-    answers = vars(compilation).setdefault("dropout_ext_patch", {})
-    if device not in answers:
-        ours = answers[device] = history.is_ours(device)
-        compiler.guard_compiled_code(lambda: history.is_ours(device) == ours, f"dx.patch() is on == {ours}")
-        if ours:
-            compiler.keep_out_of_graph_cache()
-    return answers[device]
+def _answer(question: Callable[[], bool], text: str) -> bool:
+    """A compilation asks once, and its graph then runs only while that answer holds."""
+    answers = vars(compiler.running_compilation()).setdefault("dropout_ext_patch", {})
+    if text not in answers:
+        answer = answers[text] = question()
+        compiler.guard_compiled_code(lambda: question() == answer, f"{text} == {answer}")
+        if any(answers.values()):  # else the graph is PyTorch's own
+            compiler.note_in_graph(text, answer)
+    return answers[text]
 
 
 def _route(x: Tensor) -> str | None:
     """Whether a call on ``x`` is ours, and if so, ``"eager"`` or ``"compiled"``."""
     if not (x.is_cpu or x.is_cuda) or is_recorded_for_export():
         return None
-    if compilation := compiler.running_compilation():
-        return "compiled" if _is_ours_when_compiled(compilation, x.device) else None
+    if compiler.running_compilation():
+        return "compiled" if _answer(partial(history.is_ours, x.device), f"dx.patch() is on for {x.device}") else None
     return "eager" if history.is_ours(x.device) else None
 
 
@@ -112,9 +114,16 @@ def _attention(
     enable_gqa: bool = False,
 ) -> Tensor | None:
     call = query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa
-    if kernel_takes(*call) and (route := _route(query)):
-        return completed(attend(*call, compiled=route == "compiled"))
-    return None
+    if not (kernel_takes(*call) and (route := _route(query))):
+        return None
+    # Ours stands in for the written-out kernel, and works as the flash one does, so `sdpa_kernel` has to allow both.
+    allowed = math_sdp_enabled() and flash_sdp_enabled()
+    if route == "eager":
+        return completed(attend(*call)) if history.takes_attention(allowed) else None
+    # `sdpa_kernel` may be inside the graph, so as in PyTorch, what it allows is read once and never checked again.
+    compiler.note_in_graph("sdpa_kernel allows ours", allowed)
+    takes = allowed and _answer(history.takes_attention, "dx.patch() takes attention")
+    return attend(*call, compiled=True) if takes else None
 
 
 def _attention_kernel(on_idle_call: Callable[[], None]) -> Kernel:

@@ -49,17 +49,19 @@ def install() -> None:
     _idle_calls = itertools.count(1)
     if _library is not None:
         return
-    if _is_first_time:
-        _check_possible()
-        with warnings.catch_warnings():  # PyTorch warns once in a process
-            warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+    # A graph that Dynamo has traced without our kernels must not reach the caches with them.
+    with compiler.no_compilation_meanwhile():
+        if _is_first_time:
+            _check_possible()
+            with warnings.catch_warnings():  # PyTorch warns once in a process
+                warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+                _library = _register()
+            compiler.wrap_compiler_kernels(torch.ops.aten.dropout.default, kernels.compiler_kernel)
+            _is_first_time = False
+        else:
             _library = _register()
-        compiler.wrap_compiler_kernels(torch.ops.aten.dropout.default, kernels.compiler_kernel)
-        _is_first_time = False
-    else:
-        _library = _register()
-    if compiler.has_compiled_code():  # which has no guard on the patch
-        compiler.discard_compiled_code()
+        if compiler.has_compiled_code():  # which has no guard on the patch
+            compiler.discard_compiled_code()
 
 
 def _on_idle_call() -> None:

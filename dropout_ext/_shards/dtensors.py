@@ -10,11 +10,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
+from .._compile.private import note_in_graph, running_compilation
 from .._core.checks import DTYPES
+from .._core.keys import Source, key_tensor
 from .._core.layout import Dims, dense_strides
 from .._core.plain import is_plain
-from .._core.torch_private import dtensor_like
+from .._core.torch_private import dtensor_like, find_now, unobserved
 
 type DTensor = Any
 type Placement = Any
@@ -60,6 +63,22 @@ def whole_key(source: Any) -> Any:
     return source.full_tensor() if isinstance(source, api().DTensor) else source
 
 
+def start_ranks_alike(x: DTensor) -> None:
+    """On GPUs, the first random operator on any DTensor gives all ranks the generator of rank 0. Ours count too."""
+    if not x.is_cuda or (random := find_now(f"{_MODULE}._random"))._rng_tracker:
+        return
+    # A compiler would undo the change, so PyTorch skips it there too.
+    if x.device_mesh.get_coordinate() is not None and not running_compilation():
+        random._rng_tracker = unobserved(random.OffsetBasedRNGTracker, x.device_mesh)
+
+
+def key_for(x: Tensor, source: Source) -> Tensor:
+    """`key_tensor`, for a tensor that may be a DTensor."""
+    if source is None and not is_dynamo_compiling() and is_dtensor(x):
+        start_ranks_alike(x)
+    return key_tensor(x, source)
+
+
 def coordinate_of(x: DTensor) -> Sequence[int]:
     """This rank's place in the mesh, which becomes a constant of any compiled code."""
     setting, settings = "compile_on_one_rank", torch.compiler.config
@@ -67,7 +86,8 @@ def coordinate_of(x: DTensor) -> Sequence[int]:
         settings = sys.modules.get("torch.distributed.config")  # type: ignore[assignment]
     if getattr(settings, setting, False) and not is_plain(shard_of(x)):
         raise RuntimeError("each rank has its own part of a mask, so dropout cannot be compiled on one rank for all")
-    return x.device_mesh.get_coordinate()
+    note_in_graph("this rank's place", coordinate := tuple(x.device_mesh.get_coordinate() or ()))
+    return coordinate
 
 
 def window_of(x: DTensor, local: Tensor) -> Dims:

@@ -20,6 +20,7 @@ from .dtensors import (
     placed,
     shard_of,
     sharded_dim,
+    start_ranks_alike,
     whole_key,
     window_of,
 )
@@ -103,6 +104,8 @@ def sharded_noise(
     walk, restore = choose_walk(x.shape, order_of(x), tuple(shared), sampled, keyed, False)
     if inplace and (others := [y for y in x.placements if y.is_partial() and not _suits(y, walk)]):
         raise RuntimeError(f"a DTensor with the placement {others[0]} has to be reduced, so it cannot change in place")
+    if source is None:
+        start_ranks_alike(x)
     # A rank whose shard is empty draws a key too, which keeps the generators in step.
     key: Key
     if is_plain(local, source):

@@ -1,22 +1,25 @@
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Generator, Tensor
 from torch.compiler import is_dynamo_compiling
 
-from .._core.checks import check_p
+from .._core.checks import check_p, sum_dtype
 from .._core.entry import defer
-from .._core.keys import Source, checked_source, key_tensor
+from .._core.keys import Source, checked_source
 from .._core.layout import Dims, checked_dims
 from .._core.plain import is_plain
 from .._core.tracing import opaque_to_dynamo
 from .._ops.add_norm import ADD_NORM, NORM_ALONE, Options, branch, check_eps, check_parts, result_dtypes, torch_norm
-from .._shards.dtensors import is_dtensor, on_shards, whole_key
+from .._ops.fused import dtype_of_sum
+from .._shards.dtensors import is_dtensor, key_for, on_shards, whole_key
 from ._noise_call import can_fuse
 from ._overridable import overridable
 from ._standard import dropout
 
 NORMS = ("layer", "rms")
+LAYER_NORM_EPS = 1e-5
 
 
 def check_norm(norm: str) -> None:
@@ -49,7 +52,7 @@ def dropout_add_norm(
     training: bool = True,
     *,
     norm: str = "layer",
-    eps: float = 1e-5,
+    eps: float | None = None,
     x_bias: Tensor | None = None,
     scale: Tensor | None = None,
     shared_dims: Sequence[int] = (),
@@ -67,7 +70,7 @@ def dropout_add_norm(
         p: The drop probability.
         training: If False, nothing is dropped.
         norm: ``"layer"`` for LayerNorm or ``"rms"`` for RMSNorm.
-        eps: Added to the variance, or to the mean square.
+        eps: Added to the variance, or to the mean square. The default is that of ``nn.LayerNorm`` or ``nn.RMSNorm``.
         x_bias: The bias of the linear layer that made ``x``.
         scale: LayerScale's factors.
         shared_dims: The mask repeats along these. All but the first give DropPath.
@@ -85,11 +88,13 @@ def dropout_add_norm(
     """
     check_p(p)
     check_norm(norm)
-    check_eps(eps)
     parameters, rms = (weight, bias, x_bias, scale), norm == "rms"
     shared = () if shared_dims == () else checked_dims(shared_dims, x.dim())
     if not x.is_nested:
         check_parts(x, residual, parameters)
+    if eps is None:
+        eps = torch.finfo(sum_dtype(dtype_of_sum(x, residual))).eps if rms else LAYER_NORM_EPS
+    check_eps(eps)
     drops, tensors = training and p != 0, (x, residual, *parameters)
     # Where nothing is dropped, all that a kernel saves is passes over memory. A compiler saves those too.
     if not x.is_nested and x.numel() != 0 and (drops or not is_dynamo_compiling()):
@@ -101,7 +106,7 @@ def dropout_add_norm(
             entry = ADD_NORM.direct if return_sum or ADD_NORM.is_tracked(tensors) else NORM_ALONE
             return defer(entry, *tensors, source, *options, output=None if return_sum else 0)
         if can_fuse(*tensors):
-            results = _when_not_plain(*tensors, key_tensor(x, source), *options)
+            results = _when_not_plain(*tensors, key_for(x, source), *options)
             return results if return_sum else results[0]
     out_dtype, dtype = result_dtypes(x, residual, weight)
     total = branch(x, x_bias, scale)

@@ -1,24 +1,23 @@
 """From the arguments of PyTorch's attention to our operator."""
 
+import sys
 from collections.abc import Sequence
+from functools import partial
 from math import prod
-from numbers import Real
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Generator, Size, Tensor
 
-from .._core.checks import DTYPES, autocast, is_autocast_on, why_unsupported
+from .._core.checks import DTYPES, NUMBERS, autocast, has_functions_of_its_own, is_autocast_on, why_unsupported
 from .._core.entry import completed, defer
 from .._core.keys import Source, checked_source, draw_key_tensor, key_tensor
-from .._core.layout import order_of
 from .._core.plain import is_plain
 from .._core.tracing import is_compiled, is_exported, opaque_to_dynamo
-from .._ops.attention import ATTENTION
+from .._ops.attention import ATTENTION, ATTENTION_ALONE
 from ._overridable import overridable
 
-_NUMBERS = float, int, Tensor, torch.SymFloat, Real
 _MOST_DIMENSIONS = 64  # two more than dx::AttentionCall::kMostBatchDimensions
 
 
@@ -64,6 +63,8 @@ def why_refused(
     for x in (query, key, value) if mask is None else (query, key, value, mask):
         if (reason := why_unsupported(x, (*DTYPES, torch.bool))) is not None:
             return f"dropout_ext's attention cannot take {reason}"
+        if has_functions_of_its_own(x):
+            return f"dropout_ext's attention cannot take a {type(x).__name__}, which may define attention its own way"
         if x.device != query.device:
             return f"all tensors have to be on one device, but got {query.device} and {x.device}"
     if query.dtype == torch.bool or not query.dtype == key.dtype == value.dtype:
@@ -90,16 +91,6 @@ def kernel_takes(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None,
         and query.numel() != 0
         and value.numel() != 0
     )
-
-
-def _order_of_output(query: Tensor, value: Tensor) -> tuple[int, ...]:
-    """The query's where PyTorch has a fused kernel, as those do. Joining the heads afterwards then needs no copy."""
-    shape = query.shape
-    if len(shape) == 4 and shape[-1] == value.shape[-1]:
-        order = order_of(query)
-        if order[-1] == 3:
-            return order
-    return tuple(range(query.dim()))
 
 
 def _with_one_batch(query: Tensor, key: Tensor, value: Tensor, batch: tuple[int, ...]) -> tuple[Tensor, Tensor, Tensor]:
@@ -150,11 +141,22 @@ def attend(
         dropout_key = [0, 0]
     elif source is None and compiled:
         dropout_key = draw_key_tensor(query.device, None, compiled)
-    options = float(p), is_causal, scale if scale is None else float(scale), _order_of_output(query, value), False
+    options = float(p), is_causal, scale if scale is None else float(scale), tuple(range(query.dim())), False
     operands = query, key, value, mask, dropout_key, *options
     if not compiled and is_plain(*operands) and not is_autocast_on(query):  # no signature holds autocast's dtype
-        return defer(ATTENTION.direct, *operands, output=0)
+        return defer(ATTENTION.direct if ATTENTION.is_tracked(operands) else ATTENTION_ALONE, *operands, output=0)
     return ATTENTION(*operands)[0]
+
+
+def _without_causal_bias(mask: Any, is_causal: bool, query: Tensor) -> tuple[Tensor | None, bool]:
+    """The mask and ``is_causal`` that say the same. PyTorch's `CausalBias` is a tensor that holds no values."""
+    module: Any = sys.modules.get("torch.nn.attention.bias")
+    if module is None or is_causal or not isinstance(mask, module.CausalBias):
+        return mask, is_causal
+    rows, columns = mask.seq_len_q, mask.seq_len_kv
+    if rows == columns or mask.variant == module.CausalVariant.UPPER_LEFT:
+        return None, True
+    return torch.ones(rows, columns, dtype=torch.bool, device=query.device).tril(columns - rows), False
 
 
 def _check_types(key: Any, value: Any, attn_mask: Any, dropout_p: Any, is_causal: Any, scale: Any, gqa: Any) -> None:
@@ -162,9 +164,9 @@ def _check_types(key: Any, value: Any, attn_mask: Any, dropout_p: Any, is_causal
         ("key", key, isinstance(key, Tensor), "a Tensor"),
         ("value", value, isinstance(value, Tensor), "a Tensor"),
         ("attn_mask", attn_mask, attn_mask is None or isinstance(attn_mask, Tensor), "a Tensor or None"),
-        ("dropout_p", dropout_p, isinstance(dropout_p, _NUMBERS), "a float"),
+        ("dropout_p", dropout_p, isinstance(dropout_p, NUMBERS), "a float"),
         ("is_causal", is_causal, isinstance(is_causal, bool), "a bool"),
-        ("scale", scale, scale is None or isinstance(scale, _NUMBERS), "a float or None"),
+        ("scale", scale, scale is None or isinstance(scale, NUMBERS), "a float or None"),
         ("enable_gqa", gqa, isinstance(gqa, bool), "a bool"),
     ):
         if not is_right:
@@ -176,7 +178,7 @@ def _check_types(key: Any, value: Any, attn_mask: Any, dropout_p: Any, is_causal
             raise TypeError(f"scaled_dot_product_attention: {name} requires grad, but attention has no gradient for it")
 
 
-@overridable
+@partial(overridable, is_left_to_torch=has_functions_of_its_own)
 def scaled_dot_product_attention(
     query: Tensor,
     key: Tensor,
@@ -218,7 +220,10 @@ def scaled_dot_product_attention(
     source = checked_source(dropout_key, generator)
     if (source is not None or query.is_cpu) and dropout_p != 0:
         _check_types(key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
-        tensors = [x if x is None else autocast(x) for x in (query, key, value, attn_mask)]
+        attn_mask, is_causal = _without_causal_bias(attn_mask, is_causal, query)
+        tensors = [
+            x if x is None or has_functions_of_its_own(x) else autocast(x) for x in (query, key, value, attn_mask)
+        ]
         call: Sequence[Any] = [*tensors, dropout_p, is_causal, scale, enable_gqa]
         if source is not None:
             if (reason := why_refused(*call)) is not None:

@@ -8,69 +8,61 @@ import torch
 from torch import Generator, Tensor
 from torch.autograd import Function
 
-from .._core.checks import check_p, sum_dtype
-from .._core.keys import checked_source, key_tensor
+from .._core.checks import check_number, check_p, sum_dtype
 from .._core.layout import checked_dims
+from .._core.torch_private import inside_transform
+from .._core.tracing import opaque_to_dynamo, prepare_dynamo
 from ._extra import uniform_dropout
 from ._overridable import overridable
-from ._redrawn import applier
+from ._redrawn import check_readable, own_key
 
 
 def check_temperature(temperature: float) -> None:
+    check_number("temperature", temperature)
     if not 0 < temperature < math.inf:
         raise ValueError(f"temperature has to be positive and finite, but got {temperature}")
 
 
-def _soft_mask(like: Tensor, p: Tensor, key: Tensor, temperature: float, shared: tuple[int, ...]) -> Tensor:
+def _soft_mask(like: Tensor, logit: Tensor, key: Tensor, temperature: float, shared: tuple[int, ...]) -> Tensor:
     """``1 - z``, which is near 0 where an element is dropped and near 1 where it is kept."""
     shape = [1 if dim in shared else size for dim, size in enumerate(like.shape)]
-    u = uniform_dropout(like.new_full(shape, 0.5, dtype=p.dtype), 0.25, key=key)  # half of U(0, 2)
+    u = uniform_dropout(like.new_full(shape, 0.5, dtype=logit.dtype), 0.25, key=key)  # half of U(0, 2)
     # The bound keeps a draw of exactly 0 finite. The smallest other draw is 2^-24.
-    return torch.add(p.logit() / -temperature, u.logit_(2**-25), alpha=-1 / temperature).sigmoid_()
+    return torch.add(logit / -temperature, u.logit_(2**-25), alpha=-1 / temperature).sigmoid_()
 
 
-def _drop(x: Tensor, p: Tensor, key: Tensor, temperature: float, shared: tuple[int, ...]) -> Tensor:
-    return (x * _soft_mask(x, p, key, temperature, shared)).div_(1 - p).to(x.dtype)
-
-
-def _slope(mask: Tensor, p: Tensor, temperature: float) -> Tensor:
-    """The derivative of ``mask / (1 - p)`` with respect to ``p``, divided by the mask and times ``(1 - p)^2``."""
-    return (mask - 1).div(temperature * p.clamp_min(1e-30)).add_(1)
+def _drop(x: Tensor, p: Tensor, *key_and_settings: Any) -> Tensor:
+    return (x * _soft_mask(x, p.logit(), *key_and_settings)).div_(1 - p).to(x.dtype)
 
 
 class _Concrete(Function):
     """Saves the input, which the rate's gradient needs, and draws the mask again from the key."""
 
-    generate_vmap_rule = True
-
     @staticmethod
-    def forward(x: Tensor, p: Tensor, key: Tensor, temperature: float, shared: tuple[int, ...]) -> Tensor:
-        return _drop(x, p, key, temperature, shared)
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple, output: Tensor) -> None:
-        x, p, key = inputs[:3]
-        ctx.settings = inputs[3:]
+    def forward(ctx: Any, x: Tensor, p: Tensor, key: Tensor, *settings: Any) -> Tensor:
+        ctx.settings = settings
         ctx.save_for_backward(x if p.requires_grad else None, p, key)
-        ctx.save_for_forward(x, p, key)
+        return _drop(x, p, key, *settings)
 
     @staticmethod
     def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
         x, p, key = ctx.saved_tensors
-        mask = _soft_mask(grad_out, p, key, *ctx.settings)
-        grad_x = grad_out * (mask / (1 - p))
-        grad_p = None if x is None else (grad_x * x * _slope(mask, p, ctx.settings[0])).sum() / (1 - p)
+        check_readable(grad_out, x, p)
+        mask = _soft_mask(grad_out, p.logit(), key, *ctx.settings)
+        grad_x, grad_p = grad_out * (mask / (1 - p)), None
+        if x is not None:
+            # The derivative of mask / (1 - p) with respect to p, divided by the mask and times (1 - p)^2.
+            slope = (mask - 1).div(ctx.settings[0] * p.clamp_min(1e-30)).add_(1)
+            grad_p = (grad_x * x * slope).sum() / (1 - p)
         return grad_x.to(grad_out.dtype), grad_p, None, None, None
 
-    @staticmethod
-    def jvp(ctx: Any, x_tangent: Tensor, p_tangent: Tensor, *_: Any) -> Tensor:
-        x, p, key = ctx.saved_tensors
-        mask = _soft_mask(x, p, key, *ctx.settings)
-        through_p = x * _slope(mask, p, ctx.settings[0]) * (p_tangent / (1 - p))
-        return ((x_tangent + through_p) * mask / (1 - p)).to(x.dtype)
 
-
-_apply = applier(_Concrete)
+@opaque_to_dynamo  # Dynamo cannot trace that backward
+def _apply(x: Tensor, p: Tensor, *key_and_settings: Any) -> Tensor:
+    if not inside_transform():
+        return _Concrete.apply(x, p, *key_and_settings)
+    logit = torch.where(p == 0, -math.inf, torch.where(p == 0, 0.5, p).logit())  # with a finite derivative at 0
+    return (x * _soft_mask(x, logit, *key_and_settings) / (1 - p)).to(x.dtype)
 
 
 @overridable
@@ -115,12 +107,12 @@ def concrete_dropout(
             raise ValueError(f"concrete dropout divides by 1 - p, so p has to be below 1, but got {p}")
     if not training or (not isinstance(p, Tensor) and p == 0) or input.numel() == 0:
         return input
-    if not input.is_floating_point():
-        raise TypeError(f"concrete_dropout takes a floating-point tensor, but got {input.dtype}")
     shared = checked_dims(shared_dims, input.dim())
-    key = key_tensor(input, checked_source(key, generator))
+    check_readable(p)
+    key = own_key("concrete_dropout", input, key, generator)
     wide = sum_dtype(input.dtype)
     rate = p.reshape(()).to(input.device, wide) if isinstance(p, Tensor) else input.new_full((), p, dtype=wide)
-    if not ((input.requires_grad or rate.requires_grad) and torch.is_grad_enabled()):
-        return _drop(input, rate, key, temperature, shared)
-    return _apply(input, rate, key, temperature, shared)
+    if ((input.requires_grad or rate.requires_grad) and torch.is_grad_enabled()) or inside_transform():
+        prepare_dynamo()
+        return _apply(input, rate, key, temperature, shared)
+    return _drop(input, rate, key, temperature, shared)

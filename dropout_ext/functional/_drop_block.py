@@ -10,11 +10,12 @@ from torch.autograd import Function
 from torch.compiler import is_compiling
 
 from .._core.checks import check_p, sum_dtype
-from .._core.keys import checked_source, key_tensor
 from .._core.layout import checked_dims
+from .._core.torch_private import inside_transform
+from .._core.tracing import opaque_to_dynamo, prepare_dynamo
 from ._extra import uniform_dropout
 from ._overridable import overridable
-from ._redrawn import applier
+from ._redrawn import check_readable, own_key
 from ._standard import dropout
 
 # The number of values that a uniform draw can take.
@@ -75,28 +76,21 @@ def _drop_blocks(x: Tensor, key: Tensor, p: float, block_size: int, shared: tupl
 class _DropBlock(Function):
     """Saves only the key. The layer multiplies by a mask, so its gradient is the same layer on ``grad_out``."""
 
-    generate_vmap_rule = True
-
     @staticmethod
-    def forward(x: Tensor, key: Tensor, p: float, block_size: int, shared: tuple[int, ...]) -> Tensor:
-        return _drop_blocks(x, key, p, block_size, shared)
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple, output: Tensor) -> None:
-        ctx.settings = inputs[2:]
-        ctx.save_for_backward(inputs[1])
-        ctx.save_for_forward(inputs[1])
+    def forward(ctx: Any, x: Tensor, key: Tensor, *settings: Any) -> Tensor:
+        ctx.settings = settings
+        ctx.save_for_backward(key)
+        return _drop_blocks(x, key, *settings)
 
     @staticmethod
     def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
+        check_readable(grad_out)
         return _drop_blocks(grad_out, ctx.saved_tensors[0], *ctx.settings), None, None, None, None
 
-    @staticmethod
-    def jvp(ctx: Any, tangent: Tensor, *_: Any) -> Tensor:
-        return _drop_blocks(tangent, ctx.saved_tensors[0], *ctx.settings)
 
-
-_apply = applier(_DropBlock)
+@opaque_to_dynamo  # Dynamo cannot trace that backward
+def _apply(*inputs: Any) -> Tensor:
+    return _drop_blocks(*inputs) if inside_transform() else _DropBlock.apply(*inputs)
 
 
 @overridable
@@ -139,10 +133,9 @@ def drop_block2d(
         raise ValueError(f"blocks can be shared only along dimensions 0 and 1, but shared_dims is {tuple(shared_dims)}")
     if not training or p == 0 or input.numel() == 0:
         return input
-    if not input.is_floating_point():
-        raise TypeError(f"drop_block2d takes a floating-point tensor, but got {input.dtype}")
-    key = key_tensor(input, checked_source(key, generator))
+    p, key = float(p), own_key("drop_block2d", input, key, generator)
     # A shared mask is so small that autograd keeps it for less than a second draw would cost.
     if shared or not (input.requires_grad and torch.is_grad_enabled()):
         return _drop_blocks(input, key, p, block_size, shared)
+    prepare_dynamo()
     return _apply(input, key, p, block_size, shared)

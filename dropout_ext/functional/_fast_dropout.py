@@ -7,6 +7,7 @@ from torch import Generator, Tensor
 from .._core.checks import check_strength, without_autocast
 from ._extra import gaussian_noise
 from ._overridable import overridable
+from ._redrawn import check_readable
 
 # Keeps the root's gradient finite, even after a division by the root.
 _LEAST_VARIANCE = 1e-30
@@ -60,6 +61,7 @@ def fast_dropout_linear(
         torch.Size([8, 32])
     """
     check_strength("gaussian", p)
+    check_readable(x, weight, bias)
     mean = F.linear(x, weight, bias)
     if not training or p == 0:
         return mean

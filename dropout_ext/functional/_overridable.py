@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.overrides import handle_torch_function, has_torch_function_unary
 
+from .._core.checks import is_wrapper
 from .._core.entry import RATES, completed, entry_of
 from .._core.torch_private import never_compiled
 
@@ -22,10 +23,13 @@ class _Observer(threading.local):
 observer = _Observer()
 
 
-def overridable[Function: Callable[..., Any]](function: Function) -> Function:
+def overridable[Function: Callable[..., Any]](
+    function: Function, is_left_to_torch: Callable[[Tensor], bool] = is_wrapper
+) -> Function:
     """Gives a public function its entry, and lets tensor subclasses, FX proxies and function modes see its calls.
 
-    The function may return a deferred call.
+    The function may return a deferred call. A subclass that sees a call runs it with its own functions switched off,
+    so if `is_left_to_torch` accepts an argument, subclasses see the calls that the function makes instead.
     """
     names = function.__code__.co_varnames
     first, rate = names[0], next(name for name in names if name in RATES)
@@ -33,7 +37,8 @@ def overridable[Function: Callable[..., Any]](function: Function) -> Function:
 
     def checked(*args: Any, **kwargs: Any) -> Any:
         x = args[0] if args else kwargs.get(first)
-        if not is_dynamo_compiling() and has_torch_function_unary(x):
+        is_overridden = not is_dynamo_compiling() and has_torch_function_unary(x)
+        if is_overridden and not any(isinstance(y, Tensor) and is_left_to_torch(y) for y in (*args, *kwargs.values())):
             return handle_torch_function(public, (x,), *args, **kwargs)
         if not isinstance(x, Tensor):
             raise TypeError(f"{function.__name__}: {first} has to be a Tensor, but got {type(x).__name__}")

@@ -1,32 +1,28 @@
-"""Calls autograd Functions whose backward draws their noise again with our own functions."""
+"""What the layers share whose backward draws their noise again with our own functions."""
 
-from collections.abc import Callable
 from typing import Any
 
-from torch import Tensor
-from torch.autograd import Function
+from torch import Generator, Tensor
 
-from .._core.torch_private import inside_transform
-from .._core.tracing import opaque_to_dynamo, prepare_dynamo
+from .._core.checks import why_unsupported
+from .._core.entry import check_storage
+from .._core.keys import checked_source
+from .._core.plain import is_plain
+from .._shards.dtensors import is_dtensor, key_for
 
 
-def applier(function: Any) -> Callable[..., Tensor]:
-    """``function.apply``, for a Function with a ``setup_context`` that does not need the output."""
+def check_readable(*tensors: Any) -> None:
+    """PyTorch's own kernels would crash on a tensor whose storage has been freed."""
+    if is_plain(*tensors):
+        check_storage(*tensors)
 
-    def forward(ctx: Any, *inputs: Any) -> Tensor:
-        function.setup_context(ctx, inputs, None)
-        return function.forward(*inputs)
 
-    # Only torch.func needs a separate setup_context, which costs more than a whole call on a small tensor.
-    methods = {"forward": staticmethod(forward), "backward": staticmethod(function.backward)}
-    cheaper: Any = type(function.__name__, (Function,), methods)
-
-    @opaque_to_dynamo  # Dynamo cannot trace such a backward
-    def untraced(*inputs: Any) -> Tensor:
-        return (function if inside_transform() else cheaper).apply(*inputs)
-
-    def apply(*inputs: Any) -> Tensor:
-        prepare_dynamo()
-        return untraced(*inputs)
-
-    return apply
+def own_key(name: str, x: Tensor, key: Tensor | None, generator: Generator | None) -> Tensor:
+    """Checks ``x``, and gives a key that the caller cannot overwrite before backward."""
+    if not x.is_floating_point():
+        raise TypeError(f"{name} takes a floating-point tensor, but got {x.dtype}")
+    if not is_dtensor(x) and (reason := why_unsupported(x)):
+        raise RuntimeError(f"{name} cannot take {reason}")
+    source = checked_source(key, generator)
+    check_readable(x, key)
+    return key_for(x, source) if key is None else key_for(x, key).clone()

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from .. import functional as DF
 from .._core.checks import check_count, check_p
 from .._ops.add_norm import check_eps
-from ..functional._add_norm import check_norm
+from ..functional._add_norm import LAYER_NORM_EPS, check_norm
 from ._held_rates import HoldsOneRate
 
 
@@ -22,7 +22,7 @@ class DropoutAddNorm(HoldsOneRate):
         width: The size of the last dimension, over which the norm is taken.
         p: The drop probability.
         norm: ``"layer"`` or ``"rms"``.
-        eps: Added to the variance, or to the mean square.
+        eps: Added to the variance, or to the mean square. The default is that of ``nn.LayerNorm`` or ``nn.RMSNorm``.
         bias: Whether the norm has a bias. By default a layer norm has one and an RMS norm does not.
         layer_scale: If given, the module has a parameter ``scale`` that starts at this value.
         shared_dims: The mask repeats along these. All but the first give DropPath.
@@ -44,7 +44,7 @@ class DropoutAddNorm(HoldsOneRate):
         p: float = 0.5,
         *,
         norm: str = "layer",
-        eps: float = 1e-5,
+        eps: float | None = None,
         bias: bool | None = None,
         layer_scale: float | None = None,
         shared_dims: Sequence[int] = (),
@@ -55,7 +55,10 @@ class DropoutAddNorm(HoldsOneRate):
         check_count("width", width, 1)
         check_p(p)
         check_norm(norm)
-        check_eps(eps)
+        if eps is not None:
+            check_eps(eps)
+        elif norm == "layer":
+            eps = LAYER_NORM_EPS
         super().__init__()
         self.dropout_rate = nn.Dropout(p)
         self.width, self.norm, self.eps, self.layer_scale = width, norm, eps, layer_scale

@@ -26,6 +26,10 @@ def add_norm(x, p=0.5, **options):
     return out + total
 
 
+def fast_dropout(x, p=0.5, **options):
+    return DF.fast_dropout_linear(x, x[0, 0, :1].expand(x.shape[-1], -1) / 4, x[1, 0, 0], p, **options)
+
+
 # For positive x these are linear, so on ones the gradient of the sum is the output.
 LINEAR = {
     "dropout": lambda x, p=0.5, **options: DF.dropout(x, p, **options),
@@ -39,6 +43,8 @@ LINEAR = {
     "drop_path": lambda x, p=0.5, **options: DF.drop_path(x, p, **options),
     "mc": lambda x, p=0.5, **options: DF.mc_dropout(x, p, 3, **options).sum(0),
     "fused_relu": lambda x, p=0.5, **options: DF.fused_dropout(x, p, activation="relu", residual=x, **options),
+    "concrete": lambda x, p=0.5, **options: DF.concrete_dropout(x, p, **options),
+    "drop_block": lambda x, p=0.5, **options: DF.drop_block2d(x, p, 2, **options),
 }
 ALL = LINEAR | {
     "alpha": lambda x, p=0.5, **options: DF.alpha_dropout(x, p, True, **options),
@@ -49,9 +55,10 @@ ALL = LINEAR | {
     "dropconnect": dropconnect,
     "masked_matmul": lambda x, p=0.5, **options: dropconnect(x, p, per_example=False, **options),
     "attention": attention,
+    "fast_dropout": fast_dropout,
 }
 # Autocast lowers their precision.
-MATMULS = [ALL["dropconnect"], ALL["masked_matmul"], ALL["attention"]]
+MATMULS = [ALL["dropconnect"], ALL["masked_matmul"], ALL["attention"], ALL["fast_dropout"]]
 each_linear = pytest.mark.parametrize("operation", LINEAR.values(), ids=LINEAR)
 each = pytest.mark.parametrize("operation", ALL.values(), ids=ALL)
 

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from torch import nn
+from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
 import dropout_ext as dx
@@ -106,6 +107,45 @@ def test_transforms_inside_the_graph():
     assert torch.equal(grad, y)
     assert y.any()
     assert not torch.equal(*rows)
+
+
+def with_dual(function, x):
+    with forward_ad.dual_level():
+        return tuple(forward_ad.unpack_dual(function(forward_ad.make_dual(x, x.cos()))))
+
+
+TRANSFORMS = {
+    "grad": lambda f, x: torch.func.grad(lambda x: f(x).sin().sum())(x),
+    "vjp": lambda f, x: torch.func.vjp(f, x)[1](f(x)),
+    "jvp": lambda f, x: torch.func.jvp(f, (x,), (x.cos(),)),
+    "dual": with_dual,
+    "vmap": lambda f, x: torch.vmap(f)(torch.stack([x, -x])),
+    "jacrev": lambda f, x: torch.func.jacrev(f)(x),
+    "jacfwd": lambda f, x: torch.func.jacfwd(f)(x),
+    "hessian": lambda f, x: torch.func.hessian(lambda x: f(x).sin().sum())(x),
+}
+
+
+@pytest.mark.skipif(DEVICE != "cpu", reason="the device plays no part")
+@pytest.mark.parametrize(("name", "compiler"), [*((name, "aot_eager") for name in TRANSFORMS), ("dual", "eager")])
+def test_each_transform_of_each_operation_inside_the_graph(name, compiler):
+    def transformed(x, key):
+        return TRANSFORMS[name](lambda x: torch.stack([x + operation(x, key=key) for operation in ALL.values()]), x)
+
+    arguments = torch.randn(2, 2, 2, 2, dtype=torch.float64), dx.make_key(1)
+    compiled = torch.compile(transformed, fullgraph=True, backend=compiler)
+    torch.testing.assert_close(compiled(*arguments), transformed(*arguments))
+
+
+@pytest.mark.parametrize("name", ["jvp", "dual"])
+@pytest.mark.parametrize("functions", [DF, torch.nn.functional], ids=["ours", "patched"])
+def test_a_drawn_mask_reaches_the_tangent(name, functions):
+    compiled = torch.compile(lambda x: TRANSFORMS[name](lambda x: x + functions.dropout(x), x), fullgraph=True)
+    x = torch.ones(64, device=DEVICE)
+    with dx.patch():
+        out, tangent = compiled(x)
+    assert out.unique().tolist() == [1, 3]
+    torch.testing.assert_close(tangent, out * x.cos())
 
 
 def test_p_may_change_between_calls():

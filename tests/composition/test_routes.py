@@ -137,6 +137,8 @@ def test_a_damaged_saved_tensor_gives_the_right_gradient_or_an_error(device, nam
 def test_an_input_whose_storage_was_cut_is_an_error(device, operation, keep):
     if operation is ALL["in_place"]:
         operation = partial(DF.dropout, inplace=True)  # the table's own `clone` would read the storage first
+    elif operation is ALL["fast_dropout"]:
+        operation = partial(DF.fast_dropout_linear, weight=torch.ones(2, SHAPE[-1], device=device))
     elif operation in MATMULS:
         operation = partial(
             DF.dropconnect_linear, weight=torch.ones(2, SHAPE[-1], device=device), per_example=operation is MATMULS[0]
@@ -170,6 +172,23 @@ def test_a_memory_budget_never_draws_a_key_twice(compiler, budget):
             torch.testing.assert_close(grad, y)
     if DEVICE == "cpu":  # on a GPU the compiler gives each recomputed draw a generator of its own
         torch.testing.assert_close(compiled, outcome(everything))
+
+
+@pytest.mark.skipif(not hasattr(torch.autograd.graph, "region_activation_memory_budget"), reason="torch is too old")
+@pytest.mark.parametrize("budget", [0.0, 0.3])
+@pytest.mark.parametrize("functions", [DF, torch.nn.functional], ids=["ours", "patched"])
+@pytest.mark.slow
+def test_a_budget_on_another_part_of_the_graph(budget, functions):
+    def block(x, weight):
+        y = functions.dropout(x @ weight)
+        with torch.autograd.graph.region_activation_memory_budget(budget):
+            return y @ weight
+
+    torch.compiler.reset()
+    x, weight = torch.ones(32, 32, device=DEVICE, requires_grad=True), torch.eye(32, device=DEVICE, requires_grad=True)
+    with torch._functorch.config.patch(activation_memory_budget_require_full_coverage=False), dx.patch():
+        y = torch.compile(block, backend="aot_eager", fullgraph=True)(x, weight)
+        assert torch.equal(torch.autograd.grad(y.sum(), x)[0], y)
 
 
 @pytest.mark.slow
@@ -240,9 +259,31 @@ def test_a_rate_in_a_tensor_follows_a_schedule_without_recompiling(operation, x)
 
 
 @each
-def test_a_rate_that_requires_grad_is_refused(operation, x):
+def test_a_rate_that_requires_grad_is_refused_or_learnt(operation, x):
+    if operation is ALL["concrete"]:
+        assert torch.autograd.grad(operation(x, p := torch.nn.Parameter(torch.tensor(0.3))).sum(), p)[0] != 0
+        return
     with pytest.raises(TypeError, match="requires grad"):
         operation(x, torch.nn.Parameter(torch.tensor(0.3)), key=KEY)
+
+
+@each
+@pytest.mark.parametrize("p", ["1e-1", None, [0.1], 0.1j])
+def test_a_rate_that_is_no_number_is_named(operation, p, x):
+    with pytest.raises(TypeError, match=rf"\b(p|std|dropout_p) has to be a \w+, but got {type(p).__name__}"):
+        operation(x, p, key=KEY)
+
+
+def test_no_operator_takes_a_meta_key_beside_real_tensors(x):
+    graph = make_fx(lambda x, key: [torch.autograd.grad(f(x, key=key).sum(), x) for f in ALL.values()])(x, KEY).graph
+    calls = {node.target: node.args for node in graph.nodes if node.target in OPERATORS}
+    assert len(calls) > 7
+    for operator, arguments in calls.items():
+        values = torch.fx.map_arg(arguments, lambda node: node.meta["val"])
+        real = [torch.ones(y.shape, dtype=y.dtype, device=DEVICE) if torch.is_tensor(y) else y for y in values]
+        real[OPERATORS[operator].tensors] = KEY.to("meta")
+        with pytest.raises(ValueError, match="key is on meta"):
+            operator(*real)
 
 
 @pytest.mark.filterwarnings("ignore:This process .* is multi-threaded")
@@ -253,7 +294,7 @@ def test_a_forked_child():
     if not (child := os.fork()):
         signal.alarm(30)
         try:
-            for name in (*LINEAR.keys() - {"mc"}, "dropconnect"):
+            for name in (*LINEAR.keys() - {"mc", "concrete"}, "dropconnect"):  # PyTorch's `sum` and `logit` would hang
                 ALL[name](x)
             DF.dropout(large)
             os._exit(0)

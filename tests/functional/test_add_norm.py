@@ -332,3 +332,13 @@ def test_a_window_takes_its_part_of_the_whole_mask(device, part, shared_dims):
     _, total = torch.ops.dropout_ext.add_norm(x, *[None] * 5, KEY, 0.5, shared_dims, False, 1e-5, f32, window)
     assert torch.equal(total, DF.dropout(whole, key=KEY, shared_dims=shared_dims)[part])
     assert torch.equal(torch.autograd.grad(total, x, x)[0], total)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("norm", [torch.nn.LayerNorm, torch.nn.RMSNorm])
+def test_eps_defaults_as_in_pytorchs_norms(dtype, norm):
+    theirs = norm(16, dtype=dtype)
+    x = (torch.randn(4, 16, dtype=torch.float64) * (1e-8 if dtype == torch.float64 else 3e-4)).to(dtype)
+    for options in ({}, {"eps": theirs.eps}):
+        ours = dx.DropoutAddNorm(16, norm="rms" if norm is torch.nn.RMSNorm else "layer", dtype=dtype, **options)
+        torch.testing.assert_close(ours.eval()(x, None), theirs(x), rtol=0.01, atol=1e-3)

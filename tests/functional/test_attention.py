@@ -9,7 +9,9 @@ import torch
 import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.flop_counter import FlopCounterMode
 
 import dropout_ext as dx
 import dropout_ext.functional as DF
@@ -364,9 +366,42 @@ def test_it_saves_what_attention_without_dropout_does_and_one_more_number_a_row(
     assert saved_bytes(lambda: ours(*tensors))[1] == plain + 4 * 2 * 3 * 100
 
 
-def test_heads_can_be_joined_without_a_copy():
-    tensors = [relaid(x, "heads inside") for x in inputs((2, 3), 9, 11)]
-    assert all(x.transpose(1, 2).is_contiguous() for x in results(ours, tensors))
+def test_the_output_is_laid_out_as_pytorchs_and_the_gradients_as_the_inputs():
+    out, *gradients = results(ours, [relaid(x, "heads inside") for x in inputs((2, 3), 9, 11)])
+    assert out.is_contiguous()
+    assert all(x.transpose(1, 2).is_contiguous() for x in gradients)
+
+
+@on_the_cpu
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_16_bit_gradients_are_rounded_only_once_beside_a_large_mean(device, dtype):
+    *tensors, grad_out = [(torch.randn(1, 2, 200, 64) + mean).to(dtype) for mean in (0, 3, 3, 0)]
+
+    def gradients(function, dtype):
+        leaves = [x.to(dtype).requires_grad_() for x in map(torch.clone, tensors)]
+        return torch.autograd.grad(function(*leaves), leaves, grad_out.to(dtype))
+
+    for actual, exact in zip(gradients(ours, dtype), gradients(formula, torch.float64), strict=True):
+        assert (actual - exact).norm() / exact.norm() < torch.finfo(dtype).eps / 2
+
+
+@pytest.mark.parametrize("rows", [3, 7, 9])
+@pytest.mark.filterwarnings("ignore:Lower right causal bias")
+def test_pytorchs_causal_biases(rows):
+    tensors, everything = inputs((2, 3), rows, 7), torch.ones(rows, 7, dtype=torch.bool)
+    for bias, diagonal in ((causal_upper_left, 0), (causal_lower_right, 7 - rows)):
+        torch.testing.assert_close(ours(*tensors, bias(rows, 7)), ours(*tensors, everything.tril(diagonal)))
+
+
+@pytest.mark.parametrize("needs", [(True, True, True), (True, False, False), (False, False, True)])
+def test_the_flop_counter_counts_what_it_does_for_pytorch(needs):
+    def count(function):
+        tensors = [x.requires_grad_(need) for x, need in zip(inputs((2, 3), 9, 11, 8, 4), needs, strict=True)]
+        with FlopCounterMode(display=False) as counter:
+            function(*tensors, dropout_p=P).sum().backward()
+        return counter.get_total_flops()
+
+    assert count(ours) == count(F.scaled_dot_product_attention) > 0
 
 
 def test_autocast():
@@ -410,7 +445,7 @@ def test_opcheck():
     tensors = [relaid(x, "heads inside").requires_grad_() for x in inputs((2, 4), 5, 7, key_batch=(2, 2))]
     forward = *tensors, torch.randn(1, 7, requires_grad=True), KEY, P, False, None, (0, 2, 1, 3), False
     out, stats = ATTENTION(*forward)
-    backward = *[x.detach() for x in (*forward[:4], out, stats, out)], *forward[4:], (True, False, True, True)
+    backward = *[x.detach() for x in (*forward[:4], stats, out)], *forward[4:], (True, False, True, True)
     for operator, arguments in ((ATTENTION, forward), (operators.ATTENTION_BACKWARD, backward)):
         assert set(torch.library.opcheck(operator.operator, arguments).values()) == {"SUCCESS"}
 
@@ -484,7 +519,7 @@ def test_the_kernel_leaves_other_devices_to_pytorch():
 
 
 @on_kernels
-@pytest.mark.parametrize("position", range(7))
+@pytest.mark.parametrize("position", range(6))
 @pytest.mark.parametrize(
     "damage",
     [lambda x: x[:, 1:], lambda x: x[..., 1:], lambda x: x.double(), lambda x: x.repeat(3, 1, 1), lambda x: x[:0]],
@@ -493,7 +528,7 @@ def test_the_kernel_leaves_other_devices_to_pytorch():
 def test_the_bare_operator_refuses_tensors_that_do_not_fit(device, position, damage):
     tensors, options = [*inputs((2,), 5, 7), torch.randn(2, 5, 7)], (KEY, P, False, None, (0, 1, 2), False)
     out, stats = ATTENTION(*tensors, *options)
-    tensors += [out, stats, out]
+    tensors += [stats, out]
     tensors[position] = damage(tensors[position])
     with pytest.raises(RuntimeError):
         torch.ops.dropout_ext.attention_backward(*tensors, *options, (True,) * 4)

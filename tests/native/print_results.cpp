@@ -114,12 +114,13 @@ void run_attention(Dtype dtype, const char* type) {
       call.batch_strides[0][operand] = kLength * columns * size;
     };
     std::vector<T> out(kCount), grad_query(kCount), grad_k(kCount), grad_v(kCount);
-    std::vector<Scalar> stats(2 * kHeads * kLength);
+    std::vector<Scalar> stats(2 * kHeads * kLength), exact_out(kCount, 0.25);
     for (A::Operand input : {A::query, A::k, A::v, A::grad_out}) give(input, &x[7 * input], kHeadWidth);
     if (!causal) give(A::mask, &x[0], kLength), call.batch_strides[0][A::mask] = 0;
     give(A::out, &out[0], kHeadWidth), give(A::stats, &stats[0], 2);
     kernels.attention(call, 2);
-    give(A::out, &x[1], kHeadWidth);  // the real output's last bit depends on the instruction set
+    give(A::exact_out, &exact_out[0], kHeadWidth);  // the real output's last bit depends on the instruction set
+    call.first_head[A::exact_out].dtype = dtype == Dtype::float64 ? dtype : Dtype::float32;
     give(A::grad_query, &grad_query[0], kHeadWidth), give(A::grad_k, &grad_k[0], kHeadWidth);
     give(A::grad_v, &grad_v[0], kHeadWidth);
     kernels.attention_backward(call, 2);

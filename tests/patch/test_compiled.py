@@ -2,16 +2,22 @@
 
 import subprocess
 import sys
+import threading
+import uuid
 from contextlib import nullcontext
+from functools import partial
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 from torch._dynamo.utils import counters
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 import dropout_ext as dx
+import dropout_ext.functional as DF
+from dropout_ext._compile import inlining
 
 pytestmark = pytest.mark.slow
 
@@ -70,9 +76,68 @@ for _ in range(2):
         assert not torch.equal(mask(), stock)
     assert torch.equal(mask(), stock)
     torch.compiler.reset()  # what follows comes from the disk
-assert counters["aot_autograd"]["autograd_cache_hit"]
+assert counters["aot_autograd"]["autograd_cache_hit"] >= 2 and not counters["aot_autograd"]["autograd_cache_bypass"]
 """
     subprocess.run([sys.executable, "-c", program], check=True)
+
+
+def test_graphs_are_cached_for_one_version_and_one_state_of_the_patch(monkeypatch, kernel_calls):
+    def everything(x):
+        x = DF.concrete_dropout(DF.drop_block2d(DF.dropout_add_norm(DF.fused_dropout(x, residual=x), x, None), 0.2, 2))
+        return F.scaled_dot_product_attention(x, x, DF.dropout(x), dropout_p=0.1)
+
+    def outcome(context):
+        torch.compiler.reset()
+        counters.clear(), kernel_calls.clear()
+        with context():
+            torch.compile(everything, fullgraph=True)(torch.ones(2, 2, 4, 4, requires_grad=True)).sum().backward()
+        found = [name for name in ("hit", "miss", "bypass") if counters["aot_autograd"][f"autograd_cache_{name}"]]
+        return *found, any(name == "attention" for _, name, _ in kernel_calls)
+
+    monkeypatch.setattr(inlining, "source_version", partial(str, uuid.uuid4()))
+    contexts = nullcontext, dx.patch, partial(dx.patch, attention=False)
+    for found in ("miss", "hit"):
+        assert [outcome(context) for context in contexts] == [(found, False), (found, True), (found, False)]
+    monkeypatch.setattr(inlining, "source_version", partial(str, uuid.uuid4()))
+    assert outcome(dx.patch) == ("miss", True)
+
+
+@pytest.mark.parametrize("was_on", [False, True])
+def test_another_thread_switches_the_patch_during_a_compilation(was_on, launches):
+    handles = [dx.patch()] if was_on else []
+
+    def switch():
+        handles.pop().undo() if handles else handles.append(dx.patch())
+
+    def backend(graph, inputs):
+        if not graphs:
+            (thread := threading.Thread(target=switch)).start()
+            thread.join()
+        graphs.append(graph)
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+    graphs, compiled = [], torch.compile(lambda x: F.dropout(x.sin()), backend=backend)
+    try:
+        for is_ours in (was_on, not was_on):
+            launches.clear()
+            compiled(torch.ones(8))
+            assert len(launches) == is_ours
+    finally:
+        for handle in handles:
+            handle.undo()
+
+
+def test_a_graph_follows_the_choice_for_attention(kernel_calls):
+    def attend(x, restricted):
+        with sdpa_kernel(SDPBackend.MATH) if restricted else nullcontext():
+            return F.scaled_dot_product_attention(x, x, x, dropout_p=0.5)
+
+    compiled = torch.compile(attend, fullgraph=True, backend="aot_eager")
+    for attention, restricted in [(True, False), (False, False), (True, True)] * 2:
+        kernel_calls.clear()
+        with dx.patch(attention=attention):
+            compiled(torch.ones(2, 2, 4, 4), restricted)
+        assert any(name == "attention" for _, name, _ in kernel_calls) == (attention and not restricted)
 
 
 class Attention(nn.Module):

@@ -9,6 +9,7 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -182,3 +183,45 @@ def test_a_call_that_has_been_forgotten(monkeypatch, earlier_calls_were_unpatche
     else:
         y.sum().backward()
         torch.testing.assert_close(x.grad, 2 * y.detach())
+
+
+@pytest.mark.parametrize("first_is_patched", [False, True])
+def test_a_pass_without_gradients_that_is_replayed_with_them(first_is_patched):
+    x, state = torch.ones(1000, requires_grad=True), torch.get_rng_state()
+    dx.patch().undo()
+    with dx.patch() if first_is_patched else nullcontext(), torch.no_grad():
+        first = F.dropout(F.dropout(x))
+    torch.set_rng_state(state)
+    with nullcontext() if first_is_patched else dx.patch():
+        assert torch.equal(F.dropout(F.dropout(x)), first)
+
+
+GIVING_WAY = [partial(dx.patch, attention=False), partial(sdpa_kernel, SDPBackend.MATH)]
+
+
+@pytest.mark.parametrize("giving_way", GIVING_WAY, ids=["attention=False", "sdpa_kernel"])
+@pytest.mark.parametrize("when", ["forward", "backward"])
+def test_attention_is_recomputed_on_the_kernel_of_its_first_run(giving_way, when, kernel_calls):
+    def attend(x):
+        return F.scaled_dot_product_attention(x, x, x, dropout_p=0.5)
+
+    x = torch.randn(2, 2, 5, 4, requires_grad=True)
+    with dx.patch():
+        torch.manual_seed(1)
+        (wanted,) = torch.autograd.grad(attend(x).sum(), x)
+        torch.manual_seed(1)
+        kernel_calls.clear()
+        with giving_way() if when == "forward" else nullcontext():
+            out = checkpoint(attend, x, use_reentrant=False)
+        with giving_way() if when == "backward" else nullcontext():
+            torch.testing.assert_close(torch.autograd.grad(out.sum(), x)[0], wanted)
+    assert {name.removesuffix("_backward") for _, name, _ in kernel_calls} == {
+        "noise" if when == "forward" else "attention"
+    }
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_sdpa_kernel_can_still_rule_out_every_kernel():
+    x = torch.ones(2, 2, 5, 4)
+    with dx.patch(), sdpa_kernel(SDPBackend.FLASH_ATTENTION), pytest.raises(RuntimeError, match="No available kernel"):
+        F.scaled_dot_product_attention(x, x, x, dropout_p=0.5)

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 import dropout_ext as dx
 import dropout_ext.functional as DF
@@ -257,3 +258,16 @@ class TestLayers:
             kind(6, 4, p=-0.1)
         with pytest.raises(TypeError, match=r"p=0\.3"):
             kind(6, 4, 0.3)
+
+
+@pytest.mark.parametrize("per_example", [False, True])
+@pytest.mark.parametrize("needs_x", [False, True])
+def test_the_flop_counter_counts_a_linear_layer(per_example, needs_x):
+    def count(function):
+        x, weight = torch.randn(2, 3, 8, requires_grad=needs_x), torch.randn(5, 8, requires_grad=True)
+        with FlopCounterMode(display=False) as counter:
+            function(x, weight).sum().backward()
+        return counter.get_total_flops()
+
+    dropped = count(lambda x, weight: DF.dropconnect_linear(x, weight, per_example=per_example))
+    assert dropped == count(torch.nn.functional.linear) > 0
