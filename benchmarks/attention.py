@@ -1,12 +1,10 @@
-"""Time attention with dropout beside PyTorch's, with and without dropout, and measure its memory.
+"""What ``python -m dropout_ext bench --suite attention`` leaves out: masks, grouped queries, samples and memory.
 
-Run ``python benchmarks/attention.py [--out FOLDER] [--only TEXT ...] [--quick]``. All of it takes a quarter of an hour
-on two cores. With ``--only`` it runs the cases whose labels have every text, and keeps the others in the results file.
+Run ``python benchmarks/attention.py [--out FOLDER] [--quick]``.
 """
 
 import argparse
 import json
-import math
 import os
 import subprocess
 import sys
@@ -23,12 +21,10 @@ from torch import Tensor
 
 import dropout_ext as dx
 import dropout_ext.functional as DF
-from dropout_ext._core.entry import completed
 from dropout_ext._ops.attention import ATTENTION
-from dropout_ext.bench import Result, Timing, load_results, save_results, saved_bytes, table, time_interleaved
-from dropout_ext.functional._attention import attend
+from dropout_ext.bench import Result, Timing, save_results, saved_bytes, table, time_interleaved
+from dropout_ext.bench._operations import P, written_out
 
-P = 0.1
 CPU = torch.device("cpu")
 SAMPLES = 100
 
@@ -75,10 +71,7 @@ class Case:
 
 
 def all_cases() -> Iterator[Case]:
-    dtypes, masks = ("float32", "bfloat16"), ("none", "causal")
-    sizes = (8, 12, 128), (2, 12, 256), (1, 12, 512), (1, 6, 1024), (1, 2, 2048), (1, 2, 4096)
-    for dtype, mask, size, width in product(dtypes, masks, sizes, (32, 64, 128)):
-        yield Case("training", *size, width, dtype, mask)
+    dtypes = "float32", "bfloat16"
     other = partial(Case, "other shapes")
     yield from [
         other(8, 12, 197, 64),
@@ -100,46 +93,24 @@ def all_cases() -> Iterator[Case]:
     ]
     for dtype, tokens in product(dtypes, (12, 32, 64, 128)):
         yield Case("samples", 1, 12, tokens, 64, dtype)
-    for dtype, (heads, tokens, width) in product(
-        dtypes, [(12, 512, 32), (12, 512, 128), (12, 1024, 64), (2, 4096, 64), (2, 8192, 64), (2, 16384, 64)]
-    ):
-        yield Case("memory", 1, heads, tokens, width, dtype, "causal")
-    for batch, dtype, width in product((1, 8), dtypes, (32, 128)):
-        yield Case("memory", batch, 12, 128, width, dtype)
+    for dtype, size in product(dtypes, [(12, 128, 32), (12, 1024, 64), (2, 4096, 64), (2, 16384, 64)]):
+        yield Case("memory", 1, *size, dtype, "causal")
     yield Case("memory", 1, 8, 4096, 64, "bfloat16", "causal", key_heads=1)
     yield Case("memory", 8, 4, 1024, 64, mask="learned bias")
-
-
-def written_out(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, is_causal: bool, **_: bool) -> Tensor:
-    """The best that a user could write with our elementwise dropout."""
-    if key.shape[-3] != query.shape[-3]:
-        key, value = (x.repeat_interleave(query.shape[-3] // x.shape[-3], -3) for x in (key, value))
-    wide = torch.promote_types(query.dtype, torch.float32)
-    scores = (query.to(wide) * query.shape[-1] ** -0.5) @ key.to(wide).mT
-    if is_causal:
-        mask = torch.full(scores.shape[-2:], -math.inf).triu(1)
-    if mask is not None:
-        scores = scores.add_(torch.where(mask, 0.0, -math.inf) if mask.dtype == torch.bool else mask)
-    return (DF.dropout(scores.softmax(-1), P) @ value.to(wide)).to(query.dtype)
-
-
-def ours_without_dropout(*tensors: Tensor, is_causal: bool, enable_gqa: bool) -> Tensor:
-    return completed(attend(*tensors, 0.0, is_causal, None, enable_gqa))
 
 
 CONTENDERS: dict[str, Callable[..., Tensor]] = {
     "ours": partial(DF.scaled_dot_product_attention, dropout_p=P),
     "torch, no dropout": F.scaled_dot_product_attention,
     "torch": partial(F.scaled_dot_product_attention, dropout_p=P),
-    "written out": written_out,
-    "ours, no dropout": ours_without_dropout,
+    "written out": lambda *tensors, is_causal, enable_gqa: written_out(*tensors, is_causal=is_causal),
 }
 
 
 def forward_and_step(case: Case, name: str) -> tuple[Callable[[], Tensor], Callable[[], object]]:
     tensors = [*(x.requires_grad_() for x in case.tensors()), case.attn_mask()]
     function = CONTENDERS[name]
-    if case.compiled and name != "ours, no dropout":
+    if case.compiled:
         function = torch.compile(function, fullgraph=True)
     forward = partial(function, *tensors, is_causal=case.mask == "causal", enable_gqa=bool(case.key_heads))
     inputs, grad_out = [x for x in tensors if x is not None and x.requires_grad], torch.randn_like(tensors[0])
@@ -194,29 +165,9 @@ def measure_memory(case: Case) -> Result:
     return Result(case.labels(), timings, figures)
 
 
-def print_targets(results: list[Result]) -> None:
-    def tokens(result: Result) -> int:
-        return int(result.labels["batch x heads x tokens x width"].split(" x ")[2])
-
-    training, memory = ([r for r in results if r.labels["group"] == group] for group in ("training", "memory"))
-    causal = [r for r in training if r.labels["mask"] == "causal"]
-    for text, least, speedups in [
-        ("against no dropout", 1, [r.speedup("torch, no dropout") for r in training]),
-        ("against dropout, at 512 tokens", 2, [r.speedup("torch") for r in training if tokens(r) == 512]),
-        ("against dropout, causal from 1,024", 4, [r.speedup("torch") for r in causal if tokens(r) >= 1024]),
-    ]:
-        if speedups:
-            met = sum(speedup >= least for speedup in speedups)
-            print(f"{text}: {min(speedups):.2f}x to {max(speedups):.2f}x; {met} of {len(speedups)} reach {least}x")
-    for figure, most in (("saved MB", 1.1), ("peak MB", 1.5)):
-        if ratios := [r.figures[f"{figure}, ours"] / r.figures[f"{figure}, torch, no dropout"] for r in memory]:
-            print(f"{figure} over no dropout: {min(ratios):.2f}x to {max(ratios):.2f}x; the target is {most}x at most")
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, help="folder for the results file")
-    parser.add_argument("--only", nargs="+", default=[], help="texts that a case's labels have to contain")
     parser.add_argument("--quick", action="store_true", help="one tiny case of each group, for a rehearsal")
     parser.add_argument("--memory", type=json.loads, help=argparse.SUPPRESS)
     args = parser.parse_args()
@@ -227,22 +178,12 @@ def main() -> None:
     groups = list(dict.fromkeys(case.group for case in cases))
     if args.quick:
         cases = [Case(group, 2, 4, 96, 32) for group in groups]
-    path = args.out and args.out / "attention-cpu.json"
-    earlier = load_results(path)[1] if args.only and path and path.exists() else []
-    results = []
-    for case in cases:
-        if not all(text in " ".join(case.labels().values()) for text in args.only):
-            results += [result for result in earlier if result.labels == case.labels()]
-        elif case.group == "memory":
-            results.append(measure_memory(case))
-        else:
-            results.append((time_samples if case.group == "samples" else time_step)(case, seconds))
+    timed = {"samples": time_samples, "other shapes": time_step}
+    results = [timed[case.group](case, seconds) if case.group in timed else measure_memory(case) for case in cases]
     for group in groups:
-        if rows := [result for result in results if result.labels["group"] == group]:
-            print(table(rows), end="\n\n")
-    print_targets(results)
-    if path:
-        save_results(path, results, CPU)
+        print(table([result for result in results if result.labels["group"] == group]), end="\n\n")
+    if args.out:
+        save_results(args.out / "attention-other-cpu.json", results, CPU)
 
 
 if __name__ == "__main__":

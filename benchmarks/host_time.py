@@ -19,7 +19,7 @@ from torch import Tensor, nn
 import dropout_ext as dx
 import dropout_ext.functional as DF
 from dropout_ext._patch import overrides
-from dropout_ext.bench import Result, save_results, table, time_interleaved
+from dropout_ext.bench import Result, Timing, save_results, table, time_interleaved
 from tests.native import standin
 
 LAUNCH_SECONDS = 4e-6
@@ -38,12 +38,16 @@ def launches_of(call: Call, context: Context) -> int:
     return standin.variable("launches").value - before
 
 
+def charged(timing: Timing, more: float) -> Timing:
+    return replace(timing, seconds=timing.seconds + more, rounds=tuple(round(x + more, 9) for x in timing.rounds))
+
+
 def measure(labels: dict[str, str], contenders: dict[str, tuple[Call, Context]], seconds: float) -> Result:
     calls, contexts = ({name: pair[part] for name, pair in contenders.items()} for part in range(2))
     launches = {name: launches_of(*pair) for name, pair in contenders.items()}
     timings = {
-        name: replace(timing, seconds=timing.seconds + launches[name] * LAUNCH_SECONDS)
-        for name, timing in time_interleaved(calls, torch.device("cpu"), seconds, contexts).items()
+        name: charged(timing, launches[name] * LAUNCH_SECONDS)
+        for name, timing in time_interleaved(calls, torch.device("cpu"), seconds, contexts, 4 * seconds).items()
     }
     ours, theirs = next(iter(timings)), "torch"
     figures = {"us more": 1e6 * (timings[ours].seconds - timings[theirs].seconds)}

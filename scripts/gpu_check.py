@@ -77,7 +77,7 @@ def parts(results: str, rehearse: bool) -> dict[str, list[Step]]:
             Step("cuda", 130, bench("cuda", "--suite", "gpu", "--compile")),
             Step("triton", 50, bench("triton", "--suite", "gpu", "--backend", "triton")),
             Step("mc", 80, script("mc", "--without", "loop", *["--quick"] * rehearse), needs_values=True),
-            Step("dropconnect", 60, script("dropconnect")),
+            Step("dropconnect", 60, bench("dropconnect", "--suite", "dropconnect")),
         ],
     }
 

@@ -9,6 +9,9 @@ import pytest
 
 from dropout_ext.bench import load_results
 
+from .native.standin import launch
+from .native.test_standin import needs_standin, output_of
+
 pytestmark = pytest.mark.slow
 
 ROOT = Path(__file__).parents[1]
@@ -65,3 +68,17 @@ def test_whole_model_benchmark(run, tmp_path):
     for result in load_results(tmp_path / "models-cpu.json")[1]:
         assert list(result.timings) == ["patched", "torch", "converted", "no dropout"]
         assert result.figures["saved MB"] < result.figures["torch saves, MB"]
+
+
+def test_moments_benchmark(run, tmp_path):
+    run("benchmarks/moments.py")
+    assert len(load_results(tmp_path / "moments-cpu.json")[1]) == 3
+
+
+@needs_standin
+def test_host_time_benchmark(tmp_path):
+    output_of(launch.environment(computes=False), "benchmarks/host_time.py", "--quick", "--out", tmp_path)
+    results = load_results(tmp_path / "host-time-stand-in.json")[1]
+    on_gpu = [result for result in results if result.labels["device"] == "cuda"]
+    assert [r.figures["launches"] for r in on_gpu if r.labels["call"] == "dropout_add_norm"] == [1, 3]
+    assert all(result.figures["launches"] <= result.figures["torch launches"] for result in on_gpu)

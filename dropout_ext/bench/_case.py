@@ -15,7 +15,7 @@ import dropout_ext as dx
 
 from .._patch import overrides
 from ._memory import saved_bytes
-from ._operations import Function, operations
+from ._operations import SAMPLES, Function, operations
 from ._results import Result
 from ._timing import Call, time_interleaved
 
@@ -55,12 +55,13 @@ class Case:
     def exists(self) -> bool:
         """Whether the operation can be called this way."""
         operation, rank = operations()[self.op], len(self.shape)
+        if rank not in (operation.ranks or (rank,)):
+            return False
         return (
-            rank in (operation.ranks or (rank,))
-            and (self.layout != "channels_last" or rank >= 3)
-            and (self.layout != "transposed" or rank >= 2)
+            len(operation.inputs(self.shape)[0]) >= {"channels_last": 3, "transposed": 2}.get(self.layout, 1)
             and (self.interface != "patch" or operation.patchable)
-            and (self.passes != "eval" or (operation.patchable and self.interface != "function"))
+            and (self.passes != "eval" or (isinstance(operation.stock, nn.Module) and self.interface != "function"))
+            and (operation.trains or (self.passes == "forward" and self.interface != "compiled"))
         )
 
 
@@ -78,12 +79,9 @@ def _tensor(case: Case, shape: tuple[int, ...], device: torch.device, layout: st
 
 
 def _inputs(case: Case, device: torch.device) -> list[Tensor]:
-    tensors = [
-        _tensor(case, case.shape[-dims:], device, "contiguous")
-        if dims
-        else _tensor(case, case.shape, device, case.layout)
-        for dims in (None, *operations()[case.op].more_inputs)
-    ]
+    """Those that are shaped like the first have the case's layout."""
+    shapes = operations()[case.op].inputs(case.shape)
+    tensors = [_tensor(case, shape, device, case.layout if shape == shapes[0] else "contiguous") for shape in shapes]
     return [tensor.requires_grad_(case.passes == "backward") for tensor in tensors]
 
 
@@ -105,8 +103,10 @@ def contenders(case: Case, compiled: bool) -> dict[str, Function]:
     if case.interface == "compiled":
         functions["ours"] = torch.compile(functions["ours"], dynamic=False)
         del functions["torch"]
-    if operation.outputs > 1:
-        return functions | {"copy": lambda x: x.expand(operation.outputs, *x.shape) * 2}
+    if not operation.is_elementwise:
+        return functions
+    if case.op == "mc":
+        return functions | {"copy": lambda x: x.expand(SAMPLES, *x.shape) * 2}
     return functions | {"copy": lambda x, *_: x * 2}
 
 
@@ -114,13 +114,14 @@ def calls(case: Case, device: torch.device, compiled: bool = False) -> dict[str,
     """Each contender with its inputs bound."""
     inputs = [_inputs(case, device)]
     if device.type == "cuda":
-        largest = inputs[0][0].nbytes * operations()[case.op].outputs
+        largest = inputs[0][0].itemsize * operations()[case.op].largest(case.shape)
         inputs += [_inputs(case, device) for _ in range(min(_MOST_ROTATED, _ROTATED_BYTES // largest))]
     rotation = itertools.cycle(inputs)
     # Holding on to results makes the allocator rotate the outputs too.
     results: deque[object] = deque(maxlen=len(inputs) - 1)
     functions = contenders(case, compiled)
-    grad_out = torch.ones_like(functions["copy"](*inputs[0])) if case.passes == "backward" else None
+    like_output = functions.get("copy") or functions["no dropout"] if case.passes == "backward" else None
+    grad_out = like_output and torch.ones_like(like_output(*inputs[0]))
 
     def forward(function: Function) -> None:
         results.append(function(*next(rotation)))
@@ -144,15 +145,19 @@ def our_context(case: Case, backend: str | None = None) -> AbstractContextManage
 def measure(case: Case, device: torch.device, seconds: float, compiled: bool, backend: str | None) -> Result:
     timed = calls(case, device, compiled)
     contexts: dict[str, Callable[[], AbstractContextManager]] = dict.fromkeys(timed, overrides.removed)
-    timings = time_interleaved(timed, device, seconds, contexts | {"ours": lambda: our_context(case, backend)})
+    contexts["ours"] = lambda: our_context(case, backend)
+    timings = time_interleaved(timed, device, seconds, contexts, patience=seconds * len(timed))
     labels = case.labels() | ({"backend": backend} if backend else {})
     if case.passes == "eval":
         return Result(labels, timings)
 
-    operation = operations()[case.op]
-    tensors = 1 + operation.outputs + operation.more_inputs.count(None)
-    moved = math.prod(case.shape) * getattr(torch, case.dtype).itemsize * tensors * (1 + (case.passes == "backward"))
-    figures = {"GB/s": moved / (timings["ours"].device_seconds or timings["ours"].seconds) / 1e9}
+    operation, figures = operations()[case.op], {}
+    if operation.is_elementwise:
+        elements = operation.largest(case.shape) + math.prod(case.shape) * operation.inputs(case.shape).count(
+            case.shape
+        )
+        moved = elements * getattr(torch, case.dtype).itemsize * (1 + (case.passes == "backward"))
+        figures["GB/s"] = moved / (timings["ours"].device_seconds or timings["ours"].seconds) / 1e9
     if case.passes == "backward" and case.interface != "compiled":
         functions, inputs = contenders(case, False), _inputs(case, device)
         with our_context(case):

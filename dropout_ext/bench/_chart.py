@@ -12,10 +12,11 @@ from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 from .._core.text import printable
 from ._results import Result
 from ._table import rounded
+from ._timing import Ratio
 
-_WIN, _LOSS = "#2b6cb0", "#c53030"
+_WIN, _LOSS, _UNCLEAR = "#2b6cb0", "#c53030", "#a0aec0"
 
-Bars = list[tuple[str, float]]
+Bars = list[tuple[str, Ratio]]  # a measurement that is no ratio has an empty range
 
 
 def check_chart_format(path: Path) -> None:
@@ -32,10 +33,13 @@ def check_chart_format(path: Path) -> None:
 
 
 def _draw(axes: Axes, bars: Bars, title: str, are_speedups: bool) -> None:
-    names, values = [printable(name) for name, _ in bars], [value for _, value in bars]
+    names = [printable(name) for name, _ in bars]
+    values, lows, highs = zip(*(bar for _, bar in bars), strict=True)
     start = 1 if are_speedups else 0  # so that a loss points left
-    colours = [_WIN if value >= start else _LOSS for value in values]
-    drawn = axes.barh(range(len(bars)), [value - start for value in values], left=start, color=colours)
+    colours = [_WIN if bar.low > start else _LOSS if bar.high < start else _UNCLEAR for _, bar in bars]
+    errors = [[bar.value - bar.low for _, bar in bars], [bar.high - bar.value for _, bar in bars]]
+    lengths = [value - start for value in values]
+    drawn = axes.barh(range(len(bars)), lengths, left=start, color=colours, xerr=errors, error_kw={"linewidth": 0.8})
     texts = [
         (f"{value:.1f}x" if value >= 0.1 else f"{value:.2g}x") if are_speedups else rounded(value) for value in values
     ]
@@ -45,7 +49,7 @@ def _draw(axes: Axes, bars: Bars, title: str, are_speedups: bool) -> None:
     axes.set_xlabel(printable(title), parse_math=False)
     axes.spines[["top", "right"]].set_visible(False)
     if are_speedups:
-        low, high = min(*values, 1), max(*values, 1)
+        low, high = min(*lows, 1), max(*highs, 1)
         margin = max(1.6, (high / low) ** 0.12)  # room for the labels
         axes.set(xscale="log", xlim=(low / margin, high * margin))
         axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if high / low < 20 else (1,)))
@@ -56,20 +60,30 @@ def _draw(axes: Axes, bars: Bars, title: str, are_speedups: bool) -> None:
         axes.margins(x=0.12)
 
 
+def _exact(value: float) -> Ratio:
+    return Ratio(value, value, value)
+
+
 def _panels(named: list[tuple[str, Result]]) -> list[tuple[Bars, str, bool]]:
     """The bars of each panel, its title, and whether they are speed-ups."""
     if all(result.torch_contenders() for _, result in named):
-        return [([(name, r.speedup_over_best()) for name, r in named], "PyTorch's time over ours (log scale)", True)]
+        return [
+            (
+                [(name, min(map(r.ratio, r.torch_contenders()))) for name, r in named],
+                "PyTorch's time over ours (log scale)",
+                True,
+            )
+        ]
     speedups = [
-        (f"{name} vs {other}".strip(), result.speedup(other))
+        (f"{name} vs {other}".strip(), result.ratio(other))
         for name, result in named
         for other in list(result.timings)[1:]
     ]
     alone = [(name, result) for name, result in named if len(result.timings) == 1]
-    times = [(name, timing.seconds) for name, result in alone for timing in result.timings.values()]
+    times = [(name, _exact(timing.seconds)) for name, result in alone for timing in result.timings.values()]
     panels = [(speedups, "the other contender's time over ours (log scale)", True), (times, "seconds", False)]
     for figure in dict.fromkeys(figure for _, result in alone for figure in result.figures):
-        panels.append(([(name, r.figures[figure]) for name, r in alone if figure in r.figures], figure, False))
+        panels.append(([(name, _exact(r.figures[figure])) for name, r in alone if figure in r.figures], figure, False))
     return [panel for panel in panels if panel[0]]
 
 

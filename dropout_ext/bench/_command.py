@@ -22,6 +22,10 @@ _MOST_ELEMENTS = 2**30
 _MOST_CASES = 2000
 # A shape for each rank that some operation needs.
 _SHAPES = {3: (32, 128, 256), 4: (16, 64, 32, 32), 5: (8, 32, 16, 16, 16)}
+_SHAPE_HELP = (
+    "such as 64x1024; for attention it is batch x heads x tokens x width, for dropconnect and fast_dropout "
+    "rows x in x out, and for mc_predict rows x width"
+)
 
 
 def _shape(text: str) -> tuple[int, ...]:
@@ -42,9 +46,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "cases",
         "Each of these narrows the suite, or the results of --load. Otherwise a shape or no match makes new cases.",
     )
-    cases.add_argument("--suite", choices=["default", "full", "gpu", "sweep"], default="default")
+    cases.add_argument(
+        "--suite", choices=["default", "full", "gpu", "attention", "dropconnect", "sweep"], default="default"
+    )
     cases.add_argument("--op", nargs="+", choices=list(operations()))
-    cases.add_argument("--shape", nargs="+", type=_shape, help="such as 64x1024")
+    cases.add_argument("--shape", nargs="+", type=_shape, help=_SHAPE_HELP)
     cases.add_argument("--dtype", nargs="+", choices=DTYPES)
     cases.add_argument("--layout", nargs="+", choices=LAYOUTS)
     cases.add_argument("--pass", dest="passes", nargs="+", choices=PASSES, help="backward includes forward")
@@ -75,9 +81,11 @@ def _cases(options: argparse.Namespace) -> list[Case]:
     names = {"dtype": "dtypes", "layout": "layouts", "passes": "passes", "interface": "interfaces"}
     axes = {names[name]: wanted for name, wanted in chosen.items() if wanted and name != "op"}
     for op in options.op or ["dropout"]:
-        ranks = operations()[op].ranks or (4,)
-        shapes = options.shape or [(4, 16, 16, 16) if op == "mc" else _SHAPES[4 if 4 in ranks else ranks[0]]]
-        if (elements := max(map(math.prod, shapes)) * operations()[op].outputs) > _MOST_ELEMENTS:
+        operation = operations()[op]
+        ranks = operation.ranks or (4,)
+        shapes = options.shape or [operation.usual_shape or _SHAPES[4 if 4 in ranks else ranks[0]]]
+        taken = (shape for shape in shapes if len(shape) in (operation.ranks or (len(shape),)))
+        if (elements := max(map(operation.largest, taken), default=0)) > _MOST_ELEMENTS:
             raise ValueError(f"{op} would write {elements:,} elements; the limit is {_MOST_ELEMENTS:,}")
         cases += _suites.grid([op], shapes, **axes)
     if not cases:
@@ -151,5 +159,6 @@ def run(options: argparse.Namespace) -> None:
         results.sort(key=Result.speedup_over_best)
     print(printable(", ".join(f"{name} {value}" for name, value in facts.items())), table(results), sep="\n\n")
     print('\n"vs" is the other contender\'s time over ours, so above 1x ours is faster.')
+    print("The range beside it holds the true ratio with a confidence of about 98%.")
     if options.chart:
         save_chart(options.chart, results, facts)

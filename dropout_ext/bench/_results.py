@@ -9,9 +9,10 @@ from typing import Any
 import torch
 
 from .._cli.info import environment
-from ._timing import Timing
+from ._timing import Ratio, Timing, ratio
 
 FORMAT = 1
+_MOST_SAVED_ROUNDS = 1000
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,10 @@ class Result:
         if on_device and ours.device_seconds and theirs.device_seconds:
             return theirs.device_seconds / ours.device_seconds
         return theirs.seconds / ours.seconds
+
+    def ratio(self, contender: str) -> Ratio:
+        """`speedup`, with the range in which the noise leaves it."""
+        return ratio(self.timings[contender], next(iter(self.timings.values())))
 
     def torch_contenders(self) -> list[str]:
         """The other contenders that run on PyTorch alone, which the benchmarks mark with the word "torch"."""
@@ -82,9 +87,13 @@ def _number(name: str, value: Any) -> float:
 def _timing(saved: dict[str, Any]) -> Timing:
     seconds, spread = (_number(name, saved.get(name)) for name in ("seconds", "spread"))
     on_device = None if saved.get("device_seconds") is None else _number("device_seconds", saved["device_seconds"])
-    if not 0 < seconds < math.inf:
-        raise ValueError(f"'seconds' has to be positive and finite, but is {seconds}")
-    return Timing(seconds, spread, on_device)
+    rounds = tuple(_number("rounds", x) for x in (_entry(saved, "rounds", list) if "rounds" in saved else ()))
+    for name, value in (("seconds", seconds), *(("rounds", x) for x in rounds)):
+        if not 0 < value < math.inf:
+            raise ValueError(f"{name!r} has to be positive and finite, but is {value}")
+    if len(rounds) > _MOST_SAVED_ROUNDS:
+        raise ValueError(f"'rounds' has {len(rounds):,} entries; the limit is {_MOST_SAVED_ROUNDS:,}")
+    return Timing(seconds, spread, on_device, rounds)
 
 
 def _texts(saved: dict[str, Any]) -> dict[str, str]:

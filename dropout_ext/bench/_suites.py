@@ -6,9 +6,7 @@ import random
 from collections.abc import Sequence
 
 from ._case import DTYPES, INTERFACES, LAYOUTS, PASSES, Case
-from ._operations import SAMPLES, operations
-
-Shape = tuple[int, ...]
+from ._operations import SAMPLES, Shape, operations
 
 _BOTH = ("forward", "backward")
 _COMMON = ("float32", "bfloat16")
@@ -32,13 +30,16 @@ def _small() -> list[Case]:
 
 
 def default() -> list[Case]:
-    """Under a minute."""
+    """About a minute."""
     others = ["dropout_inplace", "dropout2d", "alpha", "gaussian", "uniform", "drop_path", "fused"]
     return [
         *_small(),
         *grid(["dropout"], [(256, 1024), (32, 128, 1024)], _COMMON),
         *grid(others, [(16, 64, 32, 32)], _COMMON),
         *grid(["mc"], [(16, 1024)], _COMMON, passes=["forward"]),
+        *grid(["attention", "causal_attention"], [(1, 12, 512, 64)], passes=["backward"]),
+        *grid(["dropconnect", "dropconnect_one_mask"], [(32, 512, 512)], passes=["backward"]),
+        *grid(["mc_predict"], [(1, 512), (128, 512)]),
     ]
 
 
@@ -74,10 +75,23 @@ def gpu() -> list[Case]:
     ]
 
 
+def attention() -> list[Case]:
+    """The cases behind docs/attention.md."""
+    sizes = (8, 12, 128), (1, 12, 512), (1, 6, 1024), (1, 2, 4096)
+    shapes = [(*size, width) for size in sizes for width in (32, 64, 128)]
+    return grid(["attention", "causal_attention"], shapes, _COMMON, passes=["backward"])
+
+
+def dropconnect() -> list[Case]:
+    """The cases behind docs/dropconnect.md."""
+    shapes = [(128, 1024, 1024), (1, 1024, 1024), (37, 1001, 777), (64, 784, 10), (256, 100, 100), (8, 4096, 1024)]
+    return grid(["dropconnect", "dropconnect_one_mask", "fast_dropout"], shapes, passes=["backward"])
+
+
 def sweep(seed: int, count: int) -> list[Case]:
-    """Every way of calling every feature, drawn at random, on odd shapes of 2^8 to 2^23 elements."""
+    """Every way of calling every elementwise feature, drawn at random, on odd shapes of 2^8 to 2^23 elements."""
     draw, cases = random.Random(seed), list[Case]()
-    names = itertools.cycle(operations())
+    names = itertools.cycle(name for name, operation in operations().items() if operation.is_elementwise)
     op = next(names)
     while len(cases) < count:
         bits = draw.uniform(8, 23) - (math.log2(SAMPLES) if op == "mc" else 0)

@@ -20,10 +20,15 @@ def rounded(value: float) -> str:
     return f"{value:,.0f}" if abs(value) >= 100 or float(value).is_integer() else f"{value:#.3g}".rstrip(".")
 
 
+def _speedup(result: Result, contender: str) -> str:
+    ratio = result.ratio(contender)
+    return f"{rounded(ratio.value)}x" if ratio.low == ratio.high else str(ratio)
+
+
 def _cells(result: Result) -> dict[str, str]:
     (name, ours), *others = result.timings.items()
     cells = {**result.labels, name: f"{duration(ours.seconds)} +-{ours.spread / 2:.0%}"}
-    cells |= {f"vs {other}": f"{rounded(result.speedup(other))}x" for other, _ in others}
+    cells |= {f"vs {other}": _speedup(result, other) for other, _ in others}
     if ours.device_seconds is not None:
         cells["device time"] = duration(ours.device_seconds)
         cells |= {f"device vs {other}": f"{rounded(result.speedup(other, True))}x" for other, _ in others}
@@ -33,7 +38,8 @@ def _cells(result: Result) -> dict[str, str]:
 def table(results: list[Result]) -> str:
     """Formats results as a Markdown table, aligned so that it also reads in a terminal.
 
-    Our time comes with half its interquartile range. Each "vs" column is another contender's time over ours.
+    Our time comes with half its interquartile range. Each "vs" column is another contender's time over ours, with
+    the range in which the noise leaves it.
 
     Args:
         results: One for each row.

@@ -82,6 +82,25 @@ def test_bench_draws_a_chart(tmp_path):
     assert (tmp_path / "chart.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.parametrize(
+    ("ops", "shape", "rows"),
+    [
+        (["attention", "causal_attention"], "2x2x9x8", 4),
+        (["dropconnect", "dropconnect_one_mask", "fast_dropout"], "3x9x5", 6),
+        (["mc_predict"], "2x8", 1),
+    ],
+)
+def test_bench_times_what_is_not_elementwise(ops, shape, rows, tmp_path, capsys):
+    main([*QUICK, "--op", *ops, "--shape", shape, "--json", str(tmp_path / "saved.json")])
+    results = load_results(tmp_path / "saved.json")[1]
+    assert len(results) == rows
+    printed = capsys.readouterr().out
+    for result in results:
+        value, low, high = ratio = result.ratio("torch")
+        assert low <= value <= high
+        assert str(ratio) in printed
+
+
 def test_only_our_turns_are_patched(launches):
     main([*QUICK, "--shape", "64", "--through", "patch", "--pass", "forward"])
     assert launches
@@ -95,6 +114,8 @@ def test_only_our_turns_are_patched(launches):
     [
         (["--shape", "8x0"], "'8x0'"),
         (["--shape", "99999x99999"], "limit"),
+        (["--op", "attention", "--shape", "1x1x99999x8"], "limit"),
+        (["--op", "dropconnect", "--shape", "8x8"], "dropconnect"),
         (["--op", "dropout2d", "--shape", "64"], "dropout2d"),
         (["--backend", "cuda"], "cannot run on cpu"),
         (["--seconds", "0"], "positive"),
@@ -171,6 +192,7 @@ def test_a_file_with_a_byte_order_mark(encoding, tmp_path):
         ("0.25", "0", "positive and finite, but is 0"),
         ("0.25", "NaN", "but is nan"),
         ("0.25", "1" + "0" * 400, "too large"),
+        ("0.25", '0.25, "rounds": [1, 0]', "'rounds' has to be positive"),
         ('"GB/s": 1.0', '"GB/s": null', "'GB/s' has to be a number"),
         ('{"format"', "[" * 200_000, "nested too deeply"),
     ],
@@ -237,8 +259,12 @@ def test_a_later_results_format_is_refused(tmp_path):
 
 def test_every_case_of_every_suite_can_be_called():
     cases = {*_suites.default(), *_suites.full(), *_suites.gpu(), *_suites.sweep(0, 130)}
-    assert {case.op for case in _suites.sweep(0, 130)} == set(operations())
+    assert {case.op for case in _suites.sweep(0, 130)} == {
+        op for op, each in operations().items() if each.is_elementwise
+    }
+    cases |= {*_suites.attention(), *_suites.dropconnect()}
+    assert {case.op for case in cases} == set(operations())
     for case in cases:
-        if case.interface != "compiled":
+        if case.interface != "compiled" and case.op != "mc_predict":  # which reads values
             for call in calls(case, torch.device("meta")).values():
                 call()
