@@ -12,33 +12,9 @@ from .._core import torch_private
 from .._core.keys import draw_key_tensor
 from .._core.torch_private import pytree
 from .._core.tracing import is_compiled
-from ._prediction import Prediction
 from ._sampler import Draws
 from ._sampling.tracing import Tracer
-from ._statistics import Head, class_dim_of, quantiles_of, scores_from, summarised_values
-
-
-def _summary(samples: Tensor, head: Head, quantiles: Sequence[float] | None) -> Prediction:
-    """The statistics of `Statistics`, from operators that have gradients."""
-    values, count = summarised_values(samples, head), len(samples)
-    mean = values.mean(0)
-    # The floor keeps the root's gradient finite where all samples agree.
-    variance = (values - mean).square().sum(0) / (count - 1)
-    std = torch.where(variance == 0, 0, variance.clamp_min(torch.finfo(variance.dtype).tiny).sqrt())
-    levels = quantiles_of(values, quantiles) if quantiles else None
-    if head.task == "regression":
-        return Prediction(count, mean, std, (), levels)
-    if head.task == "multilabel":
-        classes = torch.stack([1 - values, values], -1)
-    else:
-        classes = values.movedim(class_dim_of(head.task, head.class_dim, values.shape[1:]) + 1, -1)
-
-    def entropy(p: Tensor) -> Tensor:
-        return -(p * p.clamp_min(torch.finfo(p.dtype).tiny).log()).sum(-1)
-
-    votes = (classes.argmax(-1, keepdim=True) == torch.arange(classes.shape[-1], device=classes.device)).sum(0)
-    scores = scores_from(entropy(classes.mean(0)), entropy(classes).mean(0), votes.amax(-1), count)
-    return Prediction(count, mean, std, scores.unbind(), levels)
+from ._statistics import Head, Statistics, with_samples
 
 
 class ExportedPredictor(nn.Module):
@@ -131,8 +107,12 @@ def exported(
 
     def prediction(key: Tensor, *tensors: Tensor) -> list[Tensor]:
         chunks = [run(keys, *tensors) for keys in (key + steps).split(chunk_size or samples)]
-        outputs = [torch.cat(parts) if len(parts) > 1 else parts[0] for parts in zip(*chunks, strict=True)]
-        summaries = {name: _summary(x, head, quantiles) for (name, head), x in zip(heads.items(), outputs, strict=True)}
+        summaries = {}
+        for (name, head), parts in zip(heads.items(), zip(*chunks, strict=True), strict=True):
+            statistics = Statistics(head, parts[0][0], differentiable=True)
+            for part in parts:
+                statistics.add(part)
+            summaries[name] = with_samples(statistics.result(samples), torch.cat(parts), head, quantiles, False)
         flat, results["structure"] = pytree.tree_flatten(summaries.get(None, summaries))
         return flat
 

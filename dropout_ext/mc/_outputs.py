@@ -32,7 +32,7 @@ def one_tensor(output: Any, selector: Selector) -> Tensor:
     output = selected(output, selector)
     if not isinstance(output, Tensor):
         logits = output.get("logits") if isinstance(output, Mapping) else getattr(output, "logits", None)
-        leaves = [x for _, x in pytree.tree_flatten_with_path(output)[0]] if logits is None else [logits]
+        leaves = pytree.tree_leaves(output) if logits is None else [logits]
         candidates = [x for x in leaves if isinstance(x, Tensor) and x.is_floating_point()]
         if len(candidates) != 1:
             raise ValueError(
@@ -45,6 +45,9 @@ def one_tensor(output: Any, selector: Selector) -> Tensor:
 
 
 def _described(output: Any) -> str:
-    leaves = pytree.tree_flatten_with_path(output)[0]
-    parts = [f"{pytree.keystr(path)} of shape {tuple(x.shape)}" for path, x in leaves if isinstance(x, Tensor)]
+    try:
+        leaves = [(pytree.keystr(path), x) for path, x in pytree.tree_flatten_with_path(output)[0]]
+    except ValueError:  # a container that was registered without keys
+        leaves = [("a tensor", x) for x in pytree.tree_leaves(output)]
+    parts = [f"{name} of shape {tuple(x.shape)}" for name, x in leaves if isinstance(x, Tensor)]
     return f"a {type(output).__name__}" + (f" with {', '.join(parts[:8])}" if parts else "")

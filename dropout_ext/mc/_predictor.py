@@ -2,7 +2,6 @@
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
 from fnmatch import fnmatchcase
 from functools import partial
 from itertools import chain
@@ -18,21 +17,18 @@ from . import _collect, _loader, _options
 from ._explanation import Explanation, batching_of, sites_of
 from ._outputs import Selector, one_tensor, selected
 from ._prediction import Prediction
-from ._ranks import Ranks, fingerprint
+from ._ranks import ALONE, Ranks, fingerprint
 from ._sampler import Chunk, Draws
 from ._sites.inputs import tensors_among
 from ._sites.passes import Call
 from ._sites.streams import Stream
 from ._sites.visits import Choice
-from ._statistics import TASKS, Head, Statistics, ValueCheck, class_dim_of, quantiles_of, summarised_values
+from ._statistics import Head, Statistics, ValueCheck, with_samples
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
 
-_ALONE = Ranks(None)
 _SAMPLES_TO_EXPLAIN = 16
-# A tolerance is first tested here, since a few samples can agree by chance. Later tests come a quarter further on.
-_LEAST_SAMPLES = 32
 # Whatever these make is taken to be logits, unless it sums to 1.
 _LINEAR_LAYERS = ("linear", "addmm", "mm", "bmm", "matmul", "einsum", "conv1d", "conv2d", "conv3d", "batch_norm")
 
@@ -70,7 +66,7 @@ class MCPredictor:
         probabilities: Whether the model returns probabilities. By default it has to return logits, and an output
             that looks like probabilities is refused.
         quantiles: Levels in [0, 1] for ``result.quantiles``. They need all samples in memory.
-        tolerance: Stops once every standard error is below it, but never before 32 samples.
+        tolerance: Stops once every standard error is below it, but not before rare drops have had time to show.
         group: A process group to share the work, each member of which makes the same calls with the same inputs.
 
     Example:
@@ -172,8 +168,8 @@ class MCPredictor:
 
         if self._tolerance is not None or self._consistent:
             raise ValueError("an exported module draws a fixed number of fresh masks: drop tolerance= and consistent=")
-        draws = self._draws(example_args, example_kwargs, self._summarised, Stream(0, 0), _ALONE)
-        self._predict(draws, _ALONE)  # for its checks of the output, which the module cannot make
+        draws = self._draws(example_args, example_kwargs, self._summarised, Stream(0, 0), ALONE)
+        self._predict(draws, ALONE)  # for its checks of the output, which the module cannot make
         return exported(draws, self._heads, self.samples, self.chunk_size, self._quantiles)
 
     def predict_loader(
@@ -200,7 +196,7 @@ class MCPredictor:
         if keep_samples and self._tolerance is not None:
             raise ValueError("keep_samples needs equally many samples of each batch, so it cannot go with tolerance=")
         ranks, stream = self._ranks, self._stream()
-        dealers, helpers = (ranks, _ALONE) if split == "batches" else (_ALONE, ranks)
+        dealers, helpers = (ranks, ALONE) if split == "batches" else (ALONE, ranks)
         device = next(chain(self.model.parameters(), self.model.buffers()), torch.empty(0)).device
         own, digests = {}, []
         for index, batch in enumerate(_loader.with_progress(loader, progress and ranks.rank == 0)):
@@ -221,8 +217,7 @@ class MCPredictor:
     def _parts(self, draws: Draws, results: dict[str | None, Prediction]) -> dict[str | None, _loader.Part]:
         parts = {}
         for index, (name, head) in enumerate(self._heads.items()):
-            shape = results[name].mean.shape
-            class_dim = class_dim_of(head.task, head.class_dim, shape) if head.task in TASKS[:2] else None
+            class_dim = head.class_dim_in(results[name].mean.shape)
             parts[name] = _loader.Part(
                 results[name].to("cpu"), _loader.batch_dim_of(draws, index, class_dim), class_dim
             )
@@ -259,8 +254,8 @@ class MCPredictor:
             raise RuntimeError(f"no dropout changes the output, so every sample would be the same ({states}). {remedy}")
         return draws
 
-    def _stages(self, ranks: Ranks) -> Iterator[range]:
-        """The samples to draw, cut where a tolerance is tested."""
+    def _stages(self, draws: Draws, ranks: Ranks) -> Iterator[range]:
+        """The samples to draw, cut where a tolerance is tested. Each test comes a quarter further on than the last."""
         if self._tolerance is None:
             yield ranks.share(self.samples)
             return
@@ -268,7 +263,7 @@ class MCPredictor:
             raise ValueError("tolerance= cannot share one call's samples among ranks; predict_loader can share batches")
         done = 0
         while done < self.samples:
-            yield range(done, done := min(self.samples, max(_LEAST_SAMPLES, done + done // 4)))
+            yield range(done, done := min(self.samples, max(draws.samples_for_a_spread(), done + done // 4)))
 
     def _predict(self, draws: Draws, ranks: Ranks, keep_samples: bool = False) -> dict[str | None, Prediction]:
         heads, first = list(self._heads.values()), draws.first
@@ -281,7 +276,7 @@ class MCPredictor:
         totals = [Statistics(head, x) for head, x in zip(heads, first.outputs, strict=True)]
 
         def summed_chunks() -> Iterator[Chunk]:
-            for stage in self._stages(ranks):
+            for stage in self._stages(draws, ranks):
                 for chunk in draws.chunks(stage):
                     for total, check, x in zip(totals, checks, chunk.outputs, strict=True):
                         total.add(x)
@@ -302,9 +297,7 @@ class MCPredictor:
             checks[index].finish(ranks)
             results[name] = result = totals[index].result(count, ranks)
             if keep_samples or self._quantiles:
-                values = summarised_values(kept[index][:count], head)
-                quantiles = quantiles_of(values, self._quantiles) if self._quantiles else None
-                results[name] = replace(result, samples=values if keep_samples else count, quantiles=quantiles)
+                results[name] = with_samples(result, kept[index][:count], head, self._quantiles, keep_samples)
         return results
 
 
@@ -338,7 +331,7 @@ def mc_dropout_predict(
     """
     if isinstance(options.get("output"), Mapping):
         raise TypeError("mc_dropout_predict summarises one output; MCPredictor takes a dict of them")
-    result = MCPredictor(model, n_samples, **options)(x)
-    task = options.get("task", "classification")
-    dim = class_dim_of(task, options.get("class_dim"), result.std.shape) if task in TASKS[:2] else -1
-    return result.mean, result.std, result.std.mean(dim)
+    predictor = MCPredictor(model, n_samples, **options)
+    result = predictor(x)
+    dim = predictor._heads[None].class_dim_in(result.std.shape)
+    return result.mean, result.std, result.std.mean(-1 if dim is None else dim)

@@ -48,3 +48,6 @@ class Ranks:
         values = self.gathered(value)
         if others := [rank for rank, other in enumerate(values) if other != values[0]]:
             raise ValueError(f"every rank needs the same {what}, but those of ranks {others} differ from rank 0's")
+
+
+ALONE = Ranks(None)

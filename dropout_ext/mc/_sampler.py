@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from math import ceil, log, log1p
 from typing import Any, NamedTuple
 
 import torch
@@ -16,6 +17,18 @@ from ._sites.visits import Choice, Visit
 
 # Pickles of release 0.1.0 call this with the sites and stochastic_depth.
 Sampler = Choice
+
+# Noise that changes every element a little, so that no outcome is rare.
+_SMOOTH = (
+    "gaussian_noise",
+    "gaussian_dropout",
+    "uniform_dropout",
+    "randn",
+    "randn_like",
+    "normal",
+    "normal_",
+)
+_LEAST_SAMPLES, _CHANCE_OF_A_MISS = 32, 1e-3
 
 
 class Chunk(NamedTuple):
@@ -48,6 +61,14 @@ class Draws:
     def reaches_output(self, visits: Sequence[Visit]) -> bool:
         """True also where that is not known."""
         return self.replay is None or any(not v.streams or v.streams & self.replay.streams for v in visits)
+
+    def samples_for_a_spread(self) -> int:
+        """How many samples it takes until each element has almost surely been both dropped and kept."""
+        rates = {v.rate for v in self.first.visits.all if (v.is_on or v.rate is None) and v.kind not in _SMOOTH}
+        if None in rates or self.first.has_drawn_in_python:  # the model draws for itself, at a rate that we cannot see
+            return 2**31
+        rarest = min((min(p, 1 - p) for p in rates if p and p < 1), default=0.5)
+        return max(_LEAST_SAMPLES, ceil(log(_CHANCE_OF_A_MISS) / log1p(-rarest)))
 
     def chunks(self, samples: range) -> Iterator[Chunk]:
         done = samples.start

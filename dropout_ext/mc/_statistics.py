@@ -1,7 +1,8 @@
 """Reduces samples to a `Prediction`, chunk by chunk."""
 
 from collections.abc import Sequence
-from math import prod
+from dataclasses import replace
+from math import log, prod
 from typing import NamedTuple
 
 import torch
@@ -10,7 +11,7 @@ from torch import Tensor
 from .._core.checks import sum_dtype
 from .._ops.softmax_moments import SOFTMAX_MOMENTS, SoftmaxSums, add_deviations
 from ._prediction import Prediction
-from ._ranks import Ranks
+from ._ranks import ALONE, Ranks
 
 TASKS = ("classification", "segmentation", "multilabel", "regression")
 
@@ -29,23 +30,24 @@ class Head(NamedTuple):
     class_dim: int | None = None
     probabilities: bool | None = None  # None means logits, unless the values look like probabilities
 
-
-def class_dim_of(task: str, class_dim: int | None, shape: torch.Size) -> int:
-    if class_dim is None:
-        if task == "classification" and len(shape) > 2:
+    def class_dim_in(self, shape: torch.Size) -> int | None:
+        """Where an output of this shape has its classes. None for a task without a softmax."""
+        if self.task not in TASKS[:2]:
+            return None
+        if self.class_dim is None and self.task == "classification" and len(shape) > 2:
             raise ValueError(
                 f"the output has shape {tuple(shape)}, so it is not clear where the classes are: pass class_dim "
                 "(-1 for tokens), or task='segmentation' for dimension 1"
             )
-        class_dim = 1 if task == "segmentation" else -1
-    if not -len(shape) <= class_dim < len(shape):
-        raise IndexError(f"class_dim {class_dim} is out of range for an output of shape {tuple(shape)}")
-    if not 2 <= shape[class_dim] < 2**31:
-        raise ValueError(
-            f"the output has shape {tuple(shape)}, but dimension {class_dim} has to hold from 2 to 2**31 - 1 classes: "
-            "for one logit use task='multilabel', or task='regression'"
-        )
-    return class_dim % len(shape)
+        dim = (1 if self.task == "segmentation" else -1) if self.class_dim is None else self.class_dim
+        if not -len(shape) <= dim < len(shape):
+            raise IndexError(f"class_dim {dim} is out of range for an output of shape {tuple(shape)}")
+        if not 2 <= shape[dim] < 2**31:
+            raise ValueError(
+                f"the output has shape {tuple(shape)}, but dimension {dim} has to hold from 2 to 2**31 - 1 classes: "
+                "for one logit use task='multilabel', or task='regression'"
+            )
+        return dim % len(shape)
 
 
 class ValueCheck:
@@ -53,7 +55,7 @@ class ValueCheck:
 
     def __init__(self, head: Head, shape: torch.Size, from_linear_layer: bool) -> None:
         self._head, self._from_linear_layer = head, from_linear_layer
-        self._dim = class_dim_of(head.task, head.class_dim, shape) + 1 if head.task in TASKS[:2] else None
+        self._dim = head.class_dim_in(shape)
         self._suspect = head.task != "regression" and head.probabilities is None and prod(shape) > 0
 
     def add(self, chunk: Tensor) -> None:
@@ -63,7 +65,7 @@ class ValueCheck:
         for values in (chunk[:1], chunk) if self._suspect else (chunk,):
             finite = values.nan_to_num(0.5).to(sum_dtype(values.dtype))
             (low, high), surplus = finite.aminmax(), finite.sum() - _LEAST_POSITIVE * finite.abs().sum()
-            sums = None if self._dim is None else values.sum(self._dim, dtype=sum_dtype(values.dtype))
+            sums = None if self._dim is None else values.sum(self._dim + 1, dtype=sum_dtype(values.dtype))
             off = low.new_ones(()) if sums is None else (sums - 1).nan_to_num(0).abs().amax()
             low, high, off, surplus = torch.stack([low, high, off, surplus]).tolist()
             is_near = low >= -_OVERSHOOT and high <= 1 + _OVERSHOOT and surplus >= 0
@@ -86,7 +88,7 @@ class ValueCheck:
             )
 
 
-def quantiles_of(samples: Tensor, levels: Sequence[float]) -> Tensor:
+def _quantiles_of(samples: Tensor, levels: Sequence[float]) -> Tensor:
     """As ``torch.quantile`` along dimension 0, which refuses more than 16 million elements."""
     ordered, results = samples.sort(0).values, []
     for level in levels:
@@ -95,27 +97,30 @@ def quantiles_of(samples: Tensor, levels: Sequence[float]) -> Tensor:
     return torch.stack(results).masked_fill(ordered[-1].isnan(), torch.nan)
 
 
-def summarised_values(samples: Tensor, head: Head) -> Tensor:
-    """What the statistics are of: probabilities, or for regression the output itself."""
+def with_samples(
+    result: Prediction, samples: Tensor, head: Head, levels: Sequence[float] | None, keep: bool
+) -> Prediction:
+    """Adds the statistics that need all samples at once: the quantiles, and with ``keep`` the samples themselves."""
     values = samples.to(sum_dtype(samples.dtype))
-    if head.task == "regression" or head.probabilities:
-        return values
-    if head.task == "multilabel":
-        return values.sigmoid()
-    return values.softmax(class_dim_of(head.task, head.class_dim, samples.shape[1:]) + 1)
+    if head.task != "regression" and not head.probabilities:
+        dim = head.class_dim_in(samples.shape[1:])
+        values = values.sigmoid() if dim is None else values.softmax(dim + 1)
+    quantiles = _quantiles_of(values, levels) if levels else None
+    return replace(result, samples=values if keep else result.samples, quantiles=quantiles)
 
 
 class Statistics:
     """Sums deviations from the first sample in float64, so that neither a large mean nor a long run loses digits."""
 
-    def __init__(self, head: Head, like: Tensor) -> None:
+    def __init__(self, head: Head, like: Tensor, differentiable: bool = False) -> None:
+        """``like`` is one sample. The kernel has no gradient, so ``differentiable`` uses PyTorch's operators."""
+        self._differentiable, self._tiny = differentiable, torch.finfo(sum_dtype(like.dtype)).tiny
         self._task, self._probabilities, self.count = head.task, head.probabilities, 0
         self._shape, self._dtype = like.shape, sum_dtype(like.dtype)
         self._score_shape: tuple[int, ...] = like.shape
         # One sample as (outer, classes, inner).
         self._sizes = outer, classes, inner = 1, 2 if head.task == "multilabel" else 1, like.numel()
-        if head.task in TASKS[:2]:
-            dim = class_dim_of(head.task, head.class_dim, like.shape)
+        if (dim := head.class_dim_in(like.shape)) is not None:
             self._score_shape = (*like.shape[:dim], *like.shape[dim + 1 :])
             self._sizes = outer, classes, inner = prod(like.shape[:dim]), like.shape[dim], prod(like.shape[dim + 1 :])
         self._transposed = inner == 1 and classes < _FEW_CLASSES
@@ -140,12 +145,14 @@ class Statistics:
         if self._task == "multilabel":
             values = torch.stack([1 - values if self._probabilities else torch.zeros_like(values), values], 1)
         if self._probabilities:
-            values = values.clamp_min(0).log_()
+            values = values.clamp_min(self._tiny if self._differentiable else 0).log()
         values = values.reshape(count, *self._sizes)
         if self._transposed:
             values = values.transpose(1, 3)
         if self._task == "regression":
             add_deviations(values, *self._totals[:3], first)
+        elif self._differentiable:  # the gradient of an entropy is infinite at a probability of 0
+            SOFTMAX_MOMENTS.expansion(values.log_softmax(2).clamp_min(log(self._tiny)), *self._totals, first)
         else:
             SOFTMAX_MOMENTS(values, *self._totals, first)
         self.count += count
@@ -154,31 +161,31 @@ class Statistics:
         return self._totals.squares.addcmul(self._totals.sums, self._totals.sums, value=-1 / self.count)
 
     def is_within(self, tolerance: float) -> bool:
-        """Whether every standard error is below the tolerance."""
-        return bool((self._squared_deviations() < tolerance**2 * self.count * (self.count - 1)).all())
+        """Whether the samples differ at all, and every standard error is below the tolerance."""
+        squares = self._squared_deviations()
+        return not squares.numel() or 0 < squares.max().item() < tolerance**2 * self.count * (self.count - 1)
 
-    def result(self, samples: int, ranks: Ranks) -> Prediction:
+    def result(self, samples: int, ranks: Ranks = ALONE) -> Prediction:
         """The ranks have drawn ``samples`` between them."""
         origin, sums, _, entropies, votes = self._totals
         mean, squares = origin.add(sums, alpha=1 / self.count), self._squared_deviations()
         if ranks.size > 1:
             own_mean, mean = mean, ranks.total(mean * (self.count / samples))
             squares = ranks.total(squares + self.count * (own_mean - mean).square())
-        moments = self._as_output(mean), self._as_output(squares.clamp_min_(0).div_(samples - 1).sqrt_())
+        if self._differentiable:  # the gradient of a root is infinite at 0
+            std = torch.where(squares <= 0, 0, (squares / (samples - 1)).clamp_min(self._tiny).sqrt())
+        else:
+            std = squares.clamp_min_(0).div_(samples - 1).sqrt_()
+        moments = self._as_output(mean), self._as_output(std)
         if self._task == "regression":
             return Prediction(samples, *moments)
 
-        entropy, expected = torch.special.entr(mean).sum(1), ranks.total(entropies).div_(samples)
-        scores = scores_from(entropy, expected, ranks.total(votes).amax(1), samples).to(self._dtype)
+        entropy, expected = torch.special.entr(mean).sum(1), ranks.total(entropies) / samples
+        dissent = ((samples - ranks.total(votes).amax(1)).double() / samples).masked_fill(entropy.isnan(), torch.nan)
+        scores = torch.stack([entropy, expected, (entropy - expected).clamp_min(0), dissent]).to(self._dtype)
         return Prediction(samples, *moments, scores.view(4, *self._score_shape).unbind())
 
     def _as_output(self, x: Tensor) -> Tensor:
         x = x.transpose(0, 2) if self._transposed else x
         x = x[:, 1] if self._task == "multilabel" else x
         return x.to(self._dtype, memory_format=torch.contiguous_format).reshape(self._shape)
-
-
-def scores_from(entropy: Tensor, expected: Tensor, most_votes: Tensor, samples: int) -> Tensor:
-    """The four scores of a `Prediction`, stacked."""
-    dissent = ((samples - most_votes).to(entropy.dtype) / samples).masked_fill(entropy.isnan(), torch.nan)
-    return torch.stack([entropy, expected, (entropy - expected).clamp_min(0), dissent])

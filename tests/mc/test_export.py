@@ -54,6 +54,22 @@ def test_scores_quantiles_and_named_outputs(task):
     assert ours.samples == 4000
 
 
+def test_probabilities_are_renormalised_as_the_predictor_does():
+    body, x = mlp()
+    predictor = dx.MCPredictor(Net(lambda self, x: self.body(x).softmax(-1) * 0.985, body=body), probabilities=True)
+    torch.testing.assert_close(predictor.export(x)(x).mean.sum(1), torch.ones(4))
+
+
+@pytest.mark.parametrize("task", ["classification", "multilabel", "regression"])
+def test_gradients_are_finite_where_the_samples_agree_or_a_probability_is_zero(task):
+    offsets = torch.tensor([0, -1e4, 1e4])
+    model = Net(lambda self, x: torch.cat([self.drop(x), x[:, :3] + offsets], 1), drop=nn.Dropout())
+    x = torch.randn(2, 4, requires_grad=True)
+    result = dx.MCPredictor(model, 9, task=task).export(x)(x)
+    (result.std.sum() + (0 if task == "regression" else result.mutual_information.sum())).backward()
+    assert x.grad.isfinite().all()
+
+
 def test_it_has_no_python_of_the_models_and_follows_its_weights():
     body, x = mlp()
     calls = []

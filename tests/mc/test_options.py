@@ -121,8 +121,18 @@ def test_a_tolerance_stops_neither_early_nor_late():
     result = run(0.5, 0.05)
     assert 390 <= result.samples_used <= 510
     assert result.standard_error.max() < 0.05
-    assert run(1e-6, 0.05).samples_used == 32
+    assert run(0.5, 1).samples_used == 32
+    assert run(0.01, 1).samples_used == run(0.99, 10).samples_used == 688  # 0.99**688 is just below 0.001
     assert run(0.5, 1e-4).samples_used == 5000
+
+
+@pytest.mark.parametrize("drop", [nn.Dropout(0.02), Net(lambda self, x: x * (torch.rand_like(x) > 0.02) / 0.98)])
+def test_a_tolerance_waits_for_a_rare_drop(drop):
+    model = nn.Sequential(drop, dx.GaussianNoise(1e-3))
+    for seed in range(20):
+        result = dx.MCPredictor(model, 1000, seed, "regression", tolerance=0.01)(torch.full((1, 1), 100.0))
+        assert result.samples_used == 1000
+        assert result.std.item() == pytest.approx(14.3, rel=0.6)
 
 
 def test_a_loader_keeps_each_batchs_own_standard_error():

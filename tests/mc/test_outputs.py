@@ -54,6 +54,23 @@ def test_one_logit_an_example_gets_no_softmax_across_them():
         dx.MCPredictor(model)(x)
 
 
+class Pair:
+    def __init__(self, *parts):
+        self.parts = parts
+
+
+torch.utils._pytree.register_pytree_node(Pair, lambda pair: (pair.parts, None), lambda parts, _: Pair(*parts))
+
+
+def test_a_container_that_is_registered_without_keys():
+    model, x = ending_in(lambda y: Pair(y, y.argmax(-1)))
+    predictor = dx.MCPredictor(model, 5, seed=0)
+    torch.testing.assert_close(predictor(x).mean, predictor.sample(x).parts[0].softmax(-1).mean(0))
+    assert predictor.explain(x).chunk_size is not None
+    with pytest.raises(ValueError, match=r"a Pair with a tensor of shape \(4, 3\)"):
+        dx.MCPredictor(ending_in(lambda y: Pair(y, y))[0])(x)
+
+
 def test_python_values_and_varying_sizes_become_lists():
     def tail(y):
         return {"kept": y[y > 0], "count": int((y > 0).sum()), "name": "same", "all": y}

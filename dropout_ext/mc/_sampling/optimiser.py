@@ -31,6 +31,8 @@ _ALLOCATING = {
 _HAVE_A_FORM_IN_PLACE = ("relu", "gelu", "silu", "tanh", "sigmoid", "add", "mul")
 # Smaller weights do not repay their packing and the higher fixed cost of a packed call.
 _LEAST_WEIGHTS = 2**15
+# oneDNN keeps up to a megabyte for each number of rows that it has met, so it gets blocks of these sizes only.
+_BLOCK_ROWS = (*(2**power for power in range(12, 3, -1)), *range(15, 0, -1))
 
 
 def needed(steps: list[Step], outputs: list[Slot]) -> list[Step]:
@@ -95,7 +97,12 @@ def prefers_onednn() -> bool:
 
 
 def packed_linear(count: int, x: Tensor, weight: Any, bias: Tensor | None) -> Tensor:
-    return torch_private.onednn_linear(x, weight, bias)
+    rest, parts = x.reshape(-1, x.shape[-1]).contiguous(), []
+    while len(rest):
+        rows = next(size for size in _BLOCK_ROWS if size <= len(rest))
+        parts.append(torch_private.onednn_linear(rest[:rows], weight, bias))
+        rest = rest[rows:]
+    return (torch.cat(parts) if len(parts) > 1 else parts[0]).view(*x.shape[:-1], -1)
 
 
 def prepared(step: Step) -> Step:
@@ -112,10 +119,14 @@ def prepared(step: Step) -> Step:
     if step.name != "linear":
         # A convolution's output follows its weight's layout, and pooling is ten times as fast with channels last.
         return replace(step, args=[x, weight.contiguous(memory_format=torch.channels_last), *rest])
-    is_worth_it = weight.numel() >= _LEAST_WEIGHTS and weight.dim() == 2 and all(x.shape)
-    if is_worth_it and weight.dtype == torch.float32 and torch.backends.mkldnn.enabled and prefers_onednn():
-        return replace(step, op=packed_linear, args=[x, torch_private.onednn_weight(weight), *(rest or [None])])
-    return step
+    (bias,) = rest or [None]
+    is_plain = weight.dim() == 2 and (bias is None or bias.dim() < 2) and all(x.shape)
+    is_worth_it = weight.numel() >= _LEAST_WEIGHTS and weight.dtype == torch.float32
+    if not (is_plain and is_worth_it and torch.backends.mkldnn.enabled and prefers_onednn()):
+        return step
+    # oneDNN ignores the strides and the size of a bias.
+    bias = None if bias is None else bias.expand(len(weight)).contiguous()
+    return replace(step, op=packed_linear, args=[x, torch_private.onednn_weight(weight.contiguous()), bias])
 
 
 def _in_place(step: Step) -> Step:
