@@ -20,7 +20,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import dropout_ext as dx
 from dropout_ext.bench import Result, save_results, table, time_interleaved
-from dropout_ext.mc._sampling import optimiser
+from dropout_ext.mc._replay import optimiser
 
 EAGER_PEERS = ("loop", "repeat", "converted loop", "converted vmap", "baal", "torch-uncertainty")
 TINY = {"vocab_size": 99, "hidden_size": 24, "num_hidden_layers": 1}

@@ -17,14 +17,20 @@ from ._convert import can_convert, converted, unconverted
 from ._core.text import aligned
 from ._core.torch_private import pytree
 from ._patch import history, patch
+from ._watch import (
+    Choice,
+    ModelCall,
+    Visit,
+    copy_of_tensor,
+    dropout_switches,
+    map_inputs,
+    tensors_among,
+    training_visits,
+    unwrapped,
+)
 from .bench._memory import saved_bytes
 from .bench._table import duration
 from .bench._timing import Timing, time_interleaved
-from .mc._enable import dropout_switches
-from .mc._predictor import unwrapped
-from .mc._sites.inputs import copy_of_tensor, map_inputs, tensors_among
-from .mc._sites.passes import EVERY_SITE, Call, Pass, Settings
-from .mc._sites.visits import DEPTH, MASK, Choice, Visit
 
 YES, OURS = "yes", "ours already"
 
@@ -95,13 +101,11 @@ def _reach(visit: Visit, owner: nn.Module) -> tuple[str, str]:
 
 
 def _sites(model: nn.Module, args: tuple, kwargs: dict[str, Any]) -> tuple[Site, ...]:
-    call = Call(model, args, kwargs, Choice(stochastic_depth=True))
     sites: dict[str, Site] = {}
-    for visit in Pass(call, Settings(lambda read: True, real=EVERY_SITE)).run().visits.all:
-        if visit.is_live and (visit.rate is not None or visit.kind in (MASK, DEPTH)):
-            elements = visit.elements + (sites[visit.site].elements if visit.site in sites else 0)
-            reach = _reach(visit, call.modules[visit.path[-1]])
-            sites[visit.site] = Site(visit.site or "the model", visit.kind, visit.rate, elements, *reach)
+    for visit in training_visits(ModelCall(model, args, kwargs, Choice(stochastic_depth=True))):
+        elements = visit.elements + (sites[visit.site].elements if visit.site in sites else 0)
+        reach = _reach(visit, model.get_submodule(visit.path[-1]))
+        sites[visit.site] = Site(visit.site or "the model", visit.kind, visit.rate, elements, *reach)
     return tuple(sites.values())
 
 
@@ -132,7 +136,7 @@ def _changed(settings: Iterable[tuple[nn.Module, str, Any]]) -> Iterator[None]:
 def _without_dropout(model: nn.Module, args: tuple, kwargs: dict[str, Any]) -> list[tuple[nn.Module, str, Any]]:
     """The settings that switch dropout off. A rate goes before a flag, which may control more."""
     rates = {nn.Dropout: "p", nn.AlphaDropout: "p", nn.RNNBase: "dropout", nn.MultiheadAttention: "dropout"}
-    switches = dropout_switches(Call(model, args, kwargs, Choice(stochastic_depth=True))) or ()
+    switches = dropout_switches(ModelCall(model, args, kwargs, Choice(stochastic_depth=True))) or ()
     settings = []
     for module in model.modules():
         if rate := next((rate for kind, rate in rates.items() if isinstance(module, kind)), None):

@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 import dropout_ext as dx
 from dropout_ext._report import _reach, measured
-from dropout_ext.mc._sites.visits import Visit
+from dropout_ext._watch.visits import Visit
 
 from .mc.models import LockedDropout, Net, gpt2
 

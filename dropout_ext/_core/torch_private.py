@@ -6,10 +6,8 @@ needs it, every call goes through the dispatcher instead.
 
 import pkgutil
 import sys
-import threading
 from collections.abc import Callable
-from contextlib import nullcontext
-from functools import cache, partial
+from types import CodeType
 from typing import Any, NoReturn
 
 import torch
@@ -57,6 +55,12 @@ def find_now(path: str) -> Any:
 
 def has(*names: Any) -> bool:
     return not any(type(name) is _Missing for name in names)
+
+
+def require(*names: Any) -> None:
+    for name in names:
+        if type(name) is _Missing:
+            name()
 
 
 # ---- The direct route
@@ -173,17 +177,17 @@ if isinstance(never_compiled, _Missing):
 # ---- Watching a model
 
 pytree = find("torch.utils._pytree")
-_TorchDispatchMode = find("torch.utils._python_dispatch:TorchDispatchMode")
-_push_mode = find("torch._C:_push_on_torch_dispatch_stack")
-_pop_mode = find("torch._C:_pop_torch_dispatch_stack")
-_exclude_keys = find("torch._C:_ExcludeDispatchKeyGuard")
-_force_keys = find("torch._C:_ForceDispatchKeyGuard")
-_excluded_keys = find("torch._C:_dispatch_tls_local_exclude_set")
-_state_outside_mode = find("torch._C:_RestorePythonTLSSnapshot")
+TorchDispatchMode = find("torch.utils._python_dispatch:TorchDispatchMode")
+push_mode = find("torch._C:_push_on_torch_dispatch_stack")
+pop_mode = find("torch._C:_pop_torch_dispatch_stack")
+exclude_keys = find("torch._C:_ExcludeDispatchKeyGuard")
+force_keys = find("torch._C:_ForceDispatchKeyGuard")
+excluded_keys = find("torch._C:_dispatch_tls_local_exclude_set")
+state_outside_mode = find("torch._C:_RestorePythonTLSSnapshot")
 _has_kernel = find("torch._C:_dispatch_has_kernel_for_dispatch_key")
-_any_autocast = find("torch._C:_is_any_autocast_enabled")
+_make_subclass = find("torch:Tensor._make_subclass")
 _storage_users = find("torch._C:_storage_Use_Count")
-_tell_guards_of_mode = find("torch._C._dynamo.guards:set_is_in_mode_without_ignore_compile_internals")
+tell_guards_of_mode = find("torch._C._dynamo.guards:set_is_in_mode_without_ignore_compile_internals")
 _frames = find("torch._C._dynamo.eval_frame")
 no_autocast = find("torch._C:_DisableAutocast")
 no_torch_function = find("torch._C:_disabled_torch_function_impl")
@@ -192,119 +196,39 @@ no_torch_function = find("torch._C:_disabled_torch_function_impl")
 hide_storage = getattr(torch._C, "_set_storage_access_error_msg", None)
 # Makes any request for a writable pointer into a tensor's storage an error.
 refuse_pointers = find("torch._C:_set_throw_on_mutable_data_ptr")
+# Sets this thread's count of the frames compiled within a call with ``fullgraph=True``, and returns the old one.
+set_compiled_frame_count = getattr(_frames, "set_fullgraph_compiled_frame_count", None) if has(_frames) else None
+set_compiled_frame_count = set_compiled_frame_count or (lambda count: 0)
+NEEDED_TO_END_A_PASS = (
+    *(TorchDispatchMode, no_torch_function, pop_mode, tell_guards_of_mode),
+    *(_no_dispatch_modes, _no_function_modes, _no_transforms),
+)
+# Members for a mode's class. Without them PyTorch imports Dynamo, which takes seconds, to keep it out of the mode.
+MODE_NEEDS_NO_DYNAMO = {"_should_skip_dynamo": classmethod(lambda _: False)}
 
 
-@cache
-def _mode_class() -> type:
-    def __torch_dispatch__(self: Any, op: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
-        return self.handler(op, args, kwargs or {})
-
-    # A pass that has begun needs these to end, so it must not begin without them.
-    ending = _pop_mode, _tell_guards_of_mode, _no_dispatch_modes, _no_function_modes, _no_transforms
-    for needed in (_TorchDispatchMode, no_torch_function, *ending):
-        if isinstance(needed, _Missing):
-            needed()
-    # Dynamo has to leave the handler alone. PyTorch's own way to say so would import Dynamo, which takes seconds.
-    skip = _frames._FrameAction.SKIP
-    _frames.set_code_exec_strategy(__torch_dispatch__.__code__, _frames._FrameExecStrategy(skip, skip))
-    members = {"__torch_dispatch__": __torch_dispatch__, "_should_skip_dynamo": classmethod(lambda _: False)}
-    return type("Watcher", (_TorchDispatchMode,), members | {"supports_higher_order_operators": True})
+def skip_in_dynamo(code: CodeType) -> None:
+    """Dynamo will compile neither this function nor what it calls."""
+    _frames.set_code_exec_strategy(code, _frames._FrameExecStrategy(*[_frames._FrameAction.SKIP] * 2))
 
 
-def mode_for(handler: Callable[[Any, tuple, dict], Any]) -> Any:
-    mode = _mode_class()()
-    mode.handler = handler
-    return mode
+def stance() -> Any:
+    """What ``torch.compiler.set_stance`` has set, or None if Dynamo is not loaded."""
+    return find_now("torch._dynamo.eval_frame")._stance if "torch._dynamo" in sys.modules else None
 
 
-def with_mode(mode: Any, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """A mode's own ``with`` block would set flags that all threads share."""
-    _push_mode(mode)
-    try:
-        return function(*args, **kwargs)
-    finally:
-        _pop_mode(None)
+def set_stance(stance: Any) -> None:
+    find_now("torch._dynamo.eval_frame")._stance = stance
 
 
-def without_mode(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    mode = _pop_mode(None)
-    try:
-        return function(*args, **kwargs)
-    finally:
-        _push_mode(mode)
+def alias_of(x: Tensor) -> Tensor:
+    """A new leaf tensor with the type, the memory and the ``requires_grad`` of ``x``."""
+    return _make_subclass(type(x), x, x.requires_grad and not x.is_inference())
 
 
-class ThreadState:
-    """This thread's state before a pass, to which `restore` returns it from any point in the pass."""
-
-    def __init__(self) -> None:
-        self._keys, self._modes, self._grad = (
-            (keys_of_thread(), _excluded_keys()),
-            count_dispatch_modes(),
-            torch.is_grad_enabled(),
-        )
-
-    def watch(self, mode: Any, function: Callable[[], Any]) -> Any:
-        """Runs the function below autograd, where dropout, attention and RNNs reach a mode whole, and uncompiled."""
-        torch.set_grad_enabled(False)
-        _tell_guards_of_mode(True)
-        _eager_threads.add(self)
-        with below_autograd(), _exclude_keys(torch.DispatchKeySet(torch.DispatchKey.ADInplaceOrView)):
-            return with_mode(mode, function)
-
-    def with_autograd(self) -> Any:
-        """A context for the mode's handler, in which operators are recorded for backward after all."""
-        return _force_keys(*self._keys)
-
-    def restore(self) -> None:
-        while count_dispatch_modes() > self._modes:
-            _pop_mode(None)
-        _tell_guards_of_mode(self._modes > 0)
-        _eager_threads.remove(self)
-        torch.set_grad_enabled(self._grad)
-
-
-class _EagerThreads:
-    """Dynamo runs a compiled function eagerly under a mode, but that takes some help for as long as any pass runs.
-
-    Before torch 2.14 it would skip that function for good, so compiling is paused. Later releases would raise for
-    ``fullgraph=True``, unless they take the call to be nested in another.
-    """
-
-    def __init__(self) -> None:
-        self._lock, self._users = threading.Lock(), set[object]()
-        self._resume: Callable[[], object] | None = None
-
-    def add(self, user: object) -> None:
-        with self._lock:
-            self._users.add(user)
-            if self._resume is not None:
-                return
-            if count := getattr(_frames, "set_fullgraph_compiled_frame_count", None) if _SKIPS_ONCE else None:
-                self._resume = partial(count, -1)
-                count(1)
-            elif "torch._dynamo" in sys.modules:
-                frames = find_now("torch._dynamo.eval_frame")
-                self._resume = partial(setattr, frames, "_stance", frames._stance)
-                torch.compiler.set_stance("force_eager")
-
-    def remove(self, user: object) -> None:
-        with self._lock:
-            self._users.discard(user)
-            if not self._users and self._resume is not None:
-                self._resume()
-                self._resume = None
-
-
-_SKIPS_ONCE = torch.__version__ >= "2.14"
-_eager_threads = _EagerThreads()
-
-
-def autocast_dtypes_outside_mode() -> dict[str, torch.dtype]:
-    """For a mode's handler, in which autocast always looks off: the dtype for each device type that has it on."""
-    with _state_outside_mode():
-        devices = [name for name in ("cpu", "cuda") if torch.is_autocast_enabled(name)] if _any_autocast() else []
-    return {name: torch.get_autocast_dtype(name) for name in devices}
+def entry_of(op: Any) -> Callable[..., Any]:
+    """What calling an operator calls, without the Python around it."""
+    return getattr(op, "_op", op) if type(op) is OpOverload else op
 
 
 def has_kernel(op: Any, key: str) -> bool:
@@ -347,24 +271,16 @@ def onednn_linear(x: Tensor, packed: Tensor, bias: Tensor | None) -> Tensor:
     return torch.ops.mkldnn._linear_pointwise(x, packed, bias, "none", [], "")
 
 
-def fake_with_free_batch(tensors: list[Tensor], is_batched: list[bool]) -> tuple[list[Tensor], Callable[[], list[str]]]:
-    """Fake tensors that share a symbolic first size, and a function that lists what has been assumed of it since."""
-    shapes = find_now("torch.fx.experimental.symbolic_shapes")
-    sizes = shapes.ShapeEnv()
-    mode = find_now("torch._subclasses:FakeTensorMode")(allow_non_fake_inputs=True, shape_env=sizes)
-    fakes = []
-    for x, batched in zip(tensors, is_batched, strict=True):
-        dims = [shapes.DimDynamic.DUCK if batched and dim == 0 else shapes.DimDynamic.STATIC for dim in range(x.dim())]
-        fakes.append(mode.from_tensor(x, symbolic_context=shapes.StatelessSymbolicContext(dims)))
-    return fakes, lambda: [str(guard.expr) for guard in sizes.guards]
-
-
-def assuming_nothing(fake: Tensor, is_on: bool) -> Any:
-    """A context in which questions about this tensor's symbolic sizes are answered, but not held against them."""
-    return fake.fake_mode.shape_env.suppress_guards() if is_on else nullcontext()  # type: ignore[attr-defined]
+def fake_mode_with(sizes: Any) -> Any:
+    return find_now("torch._subclasses:FakeTensorMode")(allow_non_fake_inputs=True, shape_env=sizes)
 
 
 # ---- Modules
+
+FORWARD_HOOKS = "_forward_hooks", "_forward_pre_hooks"
+# A module hands each of its calls to the function in this attribute, if it has one.
+CALL_OVERRIDE = "_compiled_call_impl"
+MODULE_CALL = getattr(getattr(nn.Module, "_call_impl", None), "__code__", None)
 
 
 def children_of(module: nn.Module) -> dict[str, Any]:
@@ -393,11 +309,6 @@ def has_forward_hooks(module: nn.Module) -> bool:
 def eager_call(module: nn.Module) -> Callable[..., Any]:
     """The module's call with its hooks, but not compiled."""
     return module._call_impl
-
-
-def route_calls(table: dict[str, Any], call: Callable[..., Any]) -> None:
-    """Makes the module whose ``__dict__`` this is hand each of its calls to ``call``."""
-    table["_compiled_call_impl"] = call
 
 
 def uncompiled(module: nn.Module) -> nn.Module | None:

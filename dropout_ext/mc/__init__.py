@@ -1,7 +1,7 @@
 """Monte Carlo dropout on a whole model.
 
 A prediction means a plain loop: one pass for each sample, each on its own copy of the inputs, with the dropout that
-``model.train()`` runs and all else in eval mode. `_sites` finds that dropout, and `_sampling` gives the loop's samples
+``model.train()`` runs and all else in eval mode. `_watch` finds that dropout, and `_replay` gives the loop's samples
 in less time wherever that is safe.
 """
 

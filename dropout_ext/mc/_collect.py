@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .._core.torch_private import pytree
-from ._sampler import Chunk
+from ._draws import Chunk
 
 
 def _shown(leaf: Any) -> Any:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from .._core.text import aligned
-from ._sampler import Draws
+from ._draws import Draws
 
 
 class Site(NamedTuple):
@@ -18,14 +18,14 @@ class Site(NamedTuple):
 
 
 def sites_of(draws: Draws) -> tuple[Site, ...]:
-    sites, first, plan = [], draws.first, draws.plan
-    order = {visit.site: index for index, visit in reversed(list(enumerate(first.visits.all)))}
-    for name, known in sorted(plan.seen.items(), key=lambda item: order.get(item[0], len(order))):
+    sites, first, runner = [], draws.first, draws.runner
+    order = {visit.site: index for index, visit in reversed(list(enumerate(first.visits)))}
+    for name, known in sorted(runner.seen.items(), key=lambda item: order.get(item[0], len(order))):
         if known.kind == "attention" and not known.is_live:
             continue  # attention has no training argument, so without a rate it is no site at all
-        visits = [visit for visit in first.visits.all if visit.site == name and visit.kind == known.kind]
+        visits = [visit for visit in first.visits if visit.site == name and visit.kind == known.kind]
         # A draw that the pass has made is sampled, whatever it is for.
-        on = [v for v in visits if v.rate is None or (v.is_on and plan.last in (None, (name, v.turn)))]
+        on = [v for v in visits if v.rate is None or (v.is_on and runner.last in (None, (name, v.call_index)))]
         if on and not draws.reaches_output(on):
             on, note = [], "the output does not use it"
         elif on:
@@ -33,7 +33,7 @@ def sites_of(draws: Draws) -> tuple[Site, ...]:
         elif known.rate == 0:
             note = "its rate is 0"
         else:
-            note = known.why_off or ("not the last" if visits and plan.last else "only training reaches it")
+            note = known.why_off or ("not the last" if visits and runner.last else "only training reaches it")
         sites.append(Site(name, known.kind, known.rate, bool(on), note))
     return tuple(sites)
 

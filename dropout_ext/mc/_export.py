@@ -1,19 +1,18 @@
 """Turns a Monte Carlo prediction into a plain module, with none of the model's Python in it."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.fx import GraphModule
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
-from .._core import torch_private
 from .._core.keys import draw_key_tensor
 from .._core.torch_private import pytree
 from .._core.tracing import is_compiled
-from ._sampler import Draws
-from ._sampling.tracing import Tracer
+from ._draws import Draws
+from ._replay.tracing import Tracer, with_free_batch
 from ._statistics import Head, Statistics, with_samples
 
 
@@ -65,8 +64,7 @@ def _one_sample(draws: Draws, leaves: list[Any], structure: Any) -> Callable[...
     def run(keys: Tensor, *tensors: Tensor) -> list[Tensor]:
         given = iter(tensors)
         args, kwargs = pytree.tree_unflatten([next(given) if isinstance(x, Tensor) else x for x in leaves], structure)
-        plan = replace(draws.plan, call=draws.plan.call.on(args, kwargs))
-        return plan.run(plan.settings(exported_keys=keys)).outputs
+        return draws.on_inputs(args, kwargs).run(exported_keys=keys).outputs
 
     return run
 
@@ -78,11 +76,11 @@ def exported(
     chunk_size: int | None,
     quantiles: Sequence[float] | None,
 ) -> ExportedPredictor:
-    call, first = draws.plan.call, draws.first
+    call, first = draws.runner.call, draws.first
     reason = draws.why_looped or (
         draws.replay and draws.replay.python_sees_samples and "its Python reads sampled values"
     )
-    if reason or first.has_written:
+    if reason or first.tensors.has_changed:
         raise RuntimeError(f"the model cannot be exported, because {reason or 'it changes its own state as it runs'}")
     leaves, structure = pytree.tree_flatten((call.args, dict(sorted(call.kwargs.items()))))
     if strange := [x for x in leaves if not isinstance(x, (Tensor, int, float, str, type(None)))]:
@@ -116,9 +114,8 @@ def exported(
         flat, results["structure"] = pytree.tree_flatten(summaries.get(None, summaries))
         return flat
 
-    (keys, key, *fakes), assumptions = torch_private.fake_with_free_batch(
-        [steps[0].clone(), steps[0, 0].clone(), *tensors], [False, False, *is_batched]
-    )
+    sizes, real = ShapeEnv(), [steps[0].clone(), steps[0, 0].clone(), *tensors]
+    keys, key, *fakes = with_free_batch(real, [False, False, *is_batched], sizes)
     tracer = Tracer()
     try:
         with torch.no_grad():
@@ -126,6 +123,7 @@ def exported(
             graph = tracer.graph_of(prediction, key, *fakes)
     except (RuntimeError, TypeError) as error:
         raise RuntimeError(f"the model cannot be exported, because tracing it raised {error!r}") from error
-    if assumed := assumptions():
-        raise RuntimeError(f"the model cannot be exported, because it depends on the batch size: it needs {assumed[0]}")
+    if sizes.guards:
+        needs = sizes.guards[0].expr
+        raise RuntimeError(f"the model cannot be exported, because it depends on the batch size: it needs {needs}")
     return ExportedPredictor(graph, leaves, (structure, results["structure"]), is_batched)

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from .._core.torch_private import pytree
+from ._draws import Draws, batch_dims
 from ._prediction import Prediction, combined
-from ._sampler import Draws, batch_dims
 
 _MOVABLE = Tensor, nn.utils.rnn.PackedSequence
 

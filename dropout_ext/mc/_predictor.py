@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from fnmatch import fnmatchcase
 from functools import partial
 from itertools import chain
@@ -10,19 +11,15 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from .._core import torch_private
 from .._core.checks import check_count
 from .._core.keys import draw_key_tensor, make_key
+from .._watch import Choice, ModelCall, Stream, tensors_among, unwrapped
 from . import _collect, _loader, _options
+from ._draws import Chunk, Draws
 from ._explanation import Explanation, batching_of, sites_of
 from ._outputs import Selector, one_tensor, selected
 from ._prediction import Prediction
 from ._ranks import ALONE, Ranks, fingerprint
-from ._sampler import Chunk, Draws
-from ._sites.inputs import tensors_among
-from ._sites.passes import Call
-from ._sites.streams import Stream
-from ._sites.visits import Choice
 from ._statistics import Head, Statistics, ValueCheck, with_samples
 
 if TYPE_CHECKING:
@@ -31,14 +28,6 @@ if TYPE_CHECKING:
 _SAMPLES_TO_EXPLAIN = 16
 # Whatever these make is taken to be logits, unless it sums to 1.
 _LINEAR_LAYERS = ("linear", "addmm", "mm", "bmm", "matmul", "einsum", "conv1d", "conv2d", "conv3d", "batch_norm")
-
-
-def unwrapped(model: nn.Module) -> nn.Module:
-    """Without the wrappers for compiling and data parallelism, which would hide the model's operators."""
-    if isinstance(model, (nn.DataParallel, nn.parallel.DistributedDataParallel)):
-        return unwrapped(model.module)
-    compiled = torch_private.uncompiled(model)
-    return model if compiled is None else unwrapped(compiled)
 
 
 class MCPredictor:
@@ -152,7 +141,7 @@ class MCPredictor:
     def explain(self, /, *args: Any, **kwargs: Any) -> Explanation:
         """Each site with its rate and state, and how a call with these inputs is batched. It draws a few samples."""
         call = self._call(args, kwargs, partial(selected, selector=self._output), Stream(self.seed or 0, 0))
-        draws = Draws(call, self.chunk_size, self._consistent)
+        draws = Draws(replace(call, lists_sites=True), self.chunk_size, self._consistent)
         for _ in draws.chunks(range(_SAMPLES_TO_EXPLAIN if draws.is_random() else 0)):
             pass
         return Explanation(sites_of(draws), None if draws.why_looped else draws.chunk_size, batching_of(draws))
@@ -198,7 +187,7 @@ class MCPredictor:
         ranks, stream = self._ranks, self._stream()
         dealers, helpers = (ranks, ALONE) if split == "batches" else (ALONE, ranks)
         device = next(chain(self.model.parameters(), self.model.buffers()), torch.empty(0)).device
-        own, digests = {}, []
+        own, digests, shapes = {}, [], {}
         for index, batch in enumerate(_loader.with_progress(loader, progress and ranks.rank == 0)):
             chosen = inputs(batch)
             if dealers.size > 1:
@@ -206,6 +195,12 @@ class MCPredictor:
             if index % dealers.size == dealers.rank:
                 masks = stream if self._consistent else stream.folded(index)
                 draws = self._draws(*_loader.as_arguments(chosen, device), self._summarised, masks, helpers)
+                for place, shape in draws.own_draws().items() if self._consistent else ():
+                    if shapes.setdefault(place, shape) != shape:
+                        raise ValueError(
+                            f"consistent=True cannot give all batches the same noise at {place[0]}, where the model "
+                            f"draws {tuple(shapes[place])} numbers for one batch and {tuple(shape)} for another"
+                        )
                 own[index] = self._parts(draws, self._predict(draws, helpers, keep_samples))
         dealers.check_same(digests, "batches, in the same order")
         parts = {index: part for share in dealers.gathered(own) for index, part in share.items()}
@@ -227,12 +222,14 @@ class MCPredictor:
         key = draw_key_tensor(torch.device("cpu")) if self.seed is None else make_key(self.seed, device="cpu")
         return Stream(*self._ranks.gathered(key.tolist())[0])
 
-    def _summarised(self, output: Any) -> list[Tensor]:
-        selectors = self._output.values() if isinstance(self._output, Mapping) else [self._output]
-        return [one_tensor(output, selector) for selector in selectors]
+    @property
+    def _summarised(self) -> Callable[[Any], list[Tensor]]:
+        """It holds the selectors themselves, so that a pass can point their closures at its copy of the model."""
+        selectors = list(self._output.values()) if isinstance(self._output, Mapping) else [self._output]
+        return lambda output: [one_tensor(output, selector) for selector in selectors]
 
-    def _call(self, args: tuple, kwargs: dict[str, Any], select: Callable[[Any], Any], stream: Stream) -> Call:
-        return Call(unwrapped(self.model), args, kwargs, self._choice, stream, self._method, select)
+    def _call(self, args: tuple, kwargs: dict[str, Any], select: Callable[[Any], Any], stream: Stream) -> ModelCall:
+        return ModelCall(unwrapped(self.model), args, kwargs, self._choice, stream, self._method, select)
 
     def _raw_draws(self, args: tuple, kwargs: dict[str, Any]) -> Draws:
         return self._draws(args, kwargs, partial(selected, selector=self._output), self._stream(), self._ranks)
@@ -245,8 +242,9 @@ class MCPredictor:
         if not (draws.first.outputs or draws.why_looped):
             raise ValueError("the model's output has no tensor in a tuple, list or dict: pick one with output=")
         if not draws.is_random():
+            draws = Draws(replace(draws.runner.call, lists_sites=True))
             remedy = "Add dropout with insert={'a module': 0.1}, or raise a rate of 0 with rates={'*': 0.1}"
-            if error := draws.plan.error_in_training:
+            if error := draws.runner.error_in_training:
                 raise RuntimeError(f"cannot tell whether training turns on any dropout: the model then {error}")
             if not (sites := sites_of(draws)):
                 raise RuntimeError(f"no dropout runs in this model on these inputs, even in train mode. {remedy}")
@@ -268,7 +266,7 @@ class MCPredictor:
     def _predict(self, draws: Draws, ranks: Ranks, keep_samples: bool = False) -> dict[str | None, Prediction]:
         heads, first = list(self._heads.values()), draws.first
         for head, output in zip(heads, first.outputs, strict=True):
-            _check_classes_are_known(head, output, draws.plan.call)
+            _check_classes_are_known(head, output, draws.runner.call)
         checks = [
             ValueCheck(h, x.shape, m in _LINEAR_LAYERS)
             for h, x, m in zip(heads, first.outputs, first.makers, strict=True)
@@ -301,7 +299,7 @@ class MCPredictor:
         return results
 
 
-def _check_classes_are_known(head: Head, output: Tensor, call: Call) -> None:
+def _check_classes_are_known(head: Head, output: Tensor, call: ModelCall) -> None:
     """One number for each example must not get a softmax across the examples."""
     if head.task == "classification" and head.class_dim is None and output.dim() == 1:
         inputs = tensors_among((call.args, call.kwargs))

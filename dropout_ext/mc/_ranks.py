@@ -7,13 +7,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ._sites.inputs import tensors_among
+from .._watch.copies import check_readable, tensors_among
 
 
 def fingerprint(inputs: Any) -> str:
     """A digest of the tensors in ``inputs``."""
     digest = hashlib.sha256()
     for x in tensors_among(inputs):
+        check_readable(x)
         values = x.detach().cpu() if x.layout == torch.strided else x.detach().to_sparse().coalesce().values().cpu()
         digest.update(repr((x.shape, x.dtype)).encode())
         digest.update(values.contiguous().view(-1).view(torch.uint8).numpy().data)

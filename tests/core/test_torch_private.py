@@ -15,6 +15,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from dropout_ext._core import torch_private as private
 from dropout_ext._core.plain import is_plain, why_direct_route_is_off
+from dropout_ext._watch.thread_state import ThreadState, mode_for
 
 PACKAGE = Path(private.__file__).parents[1]
 SOURCES = PACKAGE / "_core/torch_private.py", PACKAGE / "_compile/private.py"
@@ -86,8 +87,8 @@ def test_a_checkpoint_shows(reentrant):
 
 
 def test_a_watching_mode_sees_composite_operators_whole_and_can_be_hidden_from():
-    names, state, x = [], private.ThreadState(), torch.ones(2)
-    mode = private.mode_for(lambda op, args, kwargs: names.append(op.name()) or op(*args, **kwargs))
+    names, state, x = [], ThreadState(print), torch.ones(2)
+    mode = mode_for(lambda op, args, kwargs: names.append(op.name()) or op(*args, **kwargs))
     try:
         state.watch(mode, lambda: (torch.dropout(x, 0.5, True), private.unobserved(torch.sin, x)))
     finally:

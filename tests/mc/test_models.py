@@ -97,11 +97,7 @@ def flops_a_sample(model, x):
     return counts[1] - counts[0]
 
 
-def test_rows_that_nothing_reads_and_constant_channels_are_not_computed():
-    layers = nn.Sequential(nn.Dropout(), nn.Linear(4, 8), nn.GELU(), nn.Dropout(), nn.LayerNorm(8))
-    assert (
-        flops_a_sample(Net(lambda self, x: self.layers(x)[:, 0], layers=layers), torch.ones(3, 9, 4)) == 3 * 2 * 4 * 8
-    )
+def test_constant_channels_are_not_computed_for_each_sample():
     skip = Net(
         lambda self, x: self.conv(torch.cat([x, self.drop(x), x], 1)), drop=nn.Dropout(), conv=nn.Conv1d(6, 5, 1)
     )

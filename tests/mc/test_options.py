@@ -10,8 +10,8 @@ import torch.nn.functional as F
 from torch import nn
 
 import dropout_ext as dx
-from dropout_ext.mc._sampling import optimiser
-from dropout_ext.mc._sites.recurrent import in_one_buffer
+from dropout_ext._watch.recurrent import in_one_buffer
+from dropout_ext.mc._replay import optimiser
 
 from .models import MODELS, Net, distribution_gap, gpt2, mlp, train_mode_samples
 

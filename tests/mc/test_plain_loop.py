@@ -12,7 +12,7 @@ from torch import nn
 
 import dropout_ext as dx
 import dropout_ext.functional as DF
-from dropout_ext.mc._sites.visits import Visit
+from dropout_ext._watch.visits import Visit
 
 from .models import Net
 from .test_predictor import double_into, with_autograd

@@ -15,12 +15,11 @@ from torch import Tensor
 
 from ..._core import torch_private
 from ..._ops.noise import NOISE
-from .batching import Slot, Step
-from .narrowing import narrowed
+from ..._watch.operators import operator_of
+from .batching import Instruction, Slot
 
 aten = torch.ops.aten
 
-_SEEN_BY_PYTHON = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
 _CONVOLUTIONS = ("conv1d", "conv2d", "conv3d")
 # Their results are always new memory.
 _ALLOCATING = {
@@ -35,42 +34,45 @@ _LEAST_WEIGHTS = 2**15
 _BLOCK_ROWS = (*(2**power for power in range(12, 3, -1)), *range(15, 0, -1))
 
 
-def needed(steps: list[Step], outputs: list[Slot]) -> list[Step]:
+def needed(steps: list[Instruction], outputs: list[Slot]) -> list[Instruction]:
     """The steps that reach an output, or whose results Python may have looked at."""
     wanted, kept = set(outputs), []
     for step in reversed(steps):
-        is_seen = step.seen or not _SEEN_BY_PYTHON.isdisjoint(getattr(step.op, "tags", ()))
-        if step.writes or is_seen or not wanted.isdisjoint(step.results):
+        if step.writes or step.line is not None or not wanted.isdisjoint(step.results):
             wanted.update(step.reads)
             kept.append(step)
     return kept[::-1]
 
 
-def _folded_norm(layer: Step, norm: Step) -> Step | None:
+def _folded_norm(layer: Instruction, norm: Instruction) -> Instruction | None:
     """A convolution or a linear layer with the batch norm that follows it in its weights."""
     if norm.name != "batch_norm" or layer.name not in (*_CONVOLUTIONS, "linear"):
         return None
-    if norm.args[5] or len(layer.reads) != 1 or len(norm.reads) != 1 or type(layer.args[0]) is not Slot:
+    named = operator_of(norm.op).bind(tuple(norm.args), norm.kwargs)
+    if named["training"] or len(layer.reads) != 1 or len(norm.reads) != 1 or type(layer.args[0]) is not Slot:
         return None
     x, weight, bias, *rest = layer.args + [None] * (3 - len(layer.args))
-    gain, shift, mean, variance = norm.args[1:5]
+    gain, shift, mean, variance = (named[name] for name in ("weight", "bias", "running_mean", "running_var"))
     is_batched = len(x.shape) == weight.dim()  # or else dimension 1 does not hold the channels
     # 16-bit weights would be rounded a second time.
     if not is_batched or weight.itemsize < 4 or weight.layout != torch.strided or variance.dtype != weight.dtype:
         return None
-    scale = (variance + norm.args[7]).rsqrt() * (1 if gain is None else gain)
+    scale = (variance + named["eps"]).rsqrt() * (1 if gain is None else gain)
     bias = ((0 if bias is None else bias) - mean) * scale + (0 if shift is None else shift)
     weight = weight * scale.view(-1, *[1] * (weight.dim() - 1))
     return replace(layer, args=[x, weight, bias, *rest], results=norm.results)
 
 
-def _with_constant_inputs_done(layer: Step, cat: Step | None) -> list[Step]:
+def _with_constant_inputs_done(layer: Instruction, cat: Instruction | None) -> list[Instruction]:
     """A layer on a sampled tensor that is joined to constants, as in a U-Net, takes the constants' share once."""
     if cat is None or layer.name not in (*_CONVOLUTIONS, "linear") or len(layer.reads) != 1 or len(cat.reads) != 1:
         return [layer]
     joined, weight, bias, *rest = layer.args + [None] * (3 - len(layer.args))
     (x,), (result,), parts, dim = cat.reads, layer.results, cat.args[0], (*cat.args[1:], 0)[0] % len(joined.shape)
-    is_linear, has_groups = layer.name == "linear", rest[3:] not in ([], [1])
+    is_linear, has_groups = (
+        layer.name == "linear",
+        operator_of(layer.op).bind(tuple(layer.args), {}).get("groups", 1) != 1,
+    )
     if dim != (len(x.shape) - 1 if is_linear else len(x.shape) - weight.dim() + 1) or has_groups or weight.dim() < 2:
         return [layer]
     # 16-bit results would be rounded a second time.
@@ -85,7 +87,7 @@ def _with_constant_inputs_done(layer: Step, cat: Step | None) -> list[Step]:
     share = Slot(result.shape, result.nbytes, result.dtype)  # type: ignore[union-attr]
     return [
         replace(layer, args=[x, own, None, *rest], results=[share]),
-        Step(aten.add_.Tensor, [share, constant], {}, [result]),
+        Instruction(aten.add_.Tensor, [share, constant], {}, [result]),
     ]
 
 
@@ -105,7 +107,7 @@ def packed_linear(count: int, x: Tensor, weight: Any, bias: Tensor | None) -> Te
     return (torch.cat(parts) if len(parts) > 1 else parts[0]).view(*x.shape[:-1], -1)
 
 
-def prepared(step: Step) -> Step:
+def prepared(step: Instruction) -> Instruction:
     """The step with its weight laid out for the fastest kernel."""
     if (
         step.name not in ("linear", "conv2d", "conv_transpose2d")
@@ -129,7 +131,7 @@ def prepared(step: Step) -> Step:
     return replace(step, op=packed_linear, args=[x, torch_private.onednn_weight(weight.contiguous()), bias])
 
 
-def _in_place(step: Step) -> Step:
+def _in_place(step: Instruction) -> Instruction:
     """For a step whose first argument nothing else reads, so that its result stays in the cache."""
     x, result = step.args[0], next(iter(step.results), None)
     if step.op is NOISE.operator and step.stream:
@@ -141,10 +143,9 @@ def _in_place(step: Step) -> Step:
     return step
 
 
-def optimised(steps: list[Step], outputs: list[Slot]) -> list[Step]:
-    steps = narrowed(steps, outputs)
+def optimised(steps: list[Instruction], outputs: list[Slot]) -> list[Instruction]:
     readers = Counter([*outputs, *(slot for step in steps for slot in step.reads)])
-    result: list[Step] = []
+    result: list[Instruction] = []
     spare: dict[Slot, int] = {}  # new memory with one reader, and the position of the step that makes it
     for step in steps:
         maker = spare.get(step.args[0]) if step.args and type(step.args[0]) is Slot else None

@@ -1,4 +1,4 @@
-"""The steps of a record, and how each runs for a chunk of samples. A sampled tensor has its samples as dimension 0."""
+"""The steps of a record, and how each runs for a chunk of samples, which lie along dimension 0 of a tensor."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -11,9 +11,8 @@ from torch import Tensor
 
 from ..._core import torch_private
 from ..._core.primitive import OPERATORS, batch_first
-from .._sites.operators import operator_of, results_of
-from .._sites.recurrent import RECURRENT
-from .._sites.streams import draw_with
+from ..._watch.operators import USES_BATCH_STATISTICS, operator_of, results_of
+from ..._watch.recurrent import RECURRENT
 
 aten = torch.ops.aten
 
@@ -30,8 +29,8 @@ class Slot:
         self.tensor: Any = None
 
 
-@dataclass
-class Step:
+@dataclass(slots=True)
+class Instruction:
     op: Any  # an operator, or a function of ours that takes the number of samples first
     args: list[Any]  # with slots for sampled tensors
     kwargs: dict[str, Any]
@@ -40,25 +39,28 @@ class Step:
     writes: bool = False  # it changes a buffer in place
     # Results that are no tensors, by position. Python has seen them, so every sample has to give the same.
     seen: dict[int, Any] = field(default_factory=dict)
+    line: str | None = None  # of the user's code, if Python can see a value or a size that depends on the sample
+    name: str = field(init=False)
+    reads: list[Slot] = field(init=False)
 
-    @property
-    def name(self) -> str:
-        return self.op.__name__.partition(".")[0]
-
-    @property
-    def reads(self) -> list[Slot]:
-        values = (*self.args, *self.kwargs.values())
-        return [x for value in values for x in (value if type(value) is list else (value,)) if type(x) is Slot]
+    def __post_init__(self) -> None:
+        self.name, self.reads = self.op.__name__.partition(".")[0], []
+        for value in (*self.args, *self.kwargs.values()) if self.kwargs else self.args:
+            if type(value) is Slot:
+                self.reads.append(value)
+            elif type(value) is list:
+                self.reads += [x for x in value if type(x) is Slot]
 
 
 class Diverged(RuntimeError):
     """The model's Python code might take another path for a sample than the recorded one."""
 
-    def __init__(self, step: Step) -> None:
-        super().__init__(f"the model's Python code sees a result of {step.name} that differs by sample")
+    def __init__(self, step: Instruction, error: Exception | None = None) -> None:
+        what = f"some samples raise {error!r}" if error else "its Python reads a value or a size that differs by sample"
+        super().__init__(f"{what}{step.line or ''}")
 
 
-class Layout(NamedTuple):
+class Extent(NamedTuple):
     """Where a tensor lies in memory of ``size`` elements."""
 
     shape: tuple[int, ...]
@@ -75,13 +77,13 @@ class Layout(NamedTuple):
         return step == self.size == prod(self.shape)
 
 
-def to_buffer(count: int, x: Tensor, layout: Layout) -> Tensor:
+def to_buffer(count: int, x: Tensor, layout: Extent) -> Tensor:
     buffer = x.new_empty(count, layout.size)
     buffer.as_strided((count, *layout.shape), (layout.size, *layout.strides)).copy_(x)
     return buffer
 
 
-def view_of(count: int, owner: Tensor, whole: Layout, part: Layout) -> Tensor:
+def view_of(count: int, owner: Tensor, whole: Extent, part: Extent) -> Tensor:
     if owner.stride() != (whole.size, *whole.strides):
         owner = to_buffer(count, owner, whole)
     return owner.as_strided((count, *part.shape), (whole.size, *part.strides), owner.storage_offset() + part.offset)
@@ -103,11 +105,13 @@ def _filled(value: Any, get: Callable[[Slot], Tensor]) -> Any:
     return [_filled(item, get) for item in value] if type(value) is list else value
 
 
-def _arguments(step: Step, get: Callable[[Slot], Tensor] = lambda slot: slot.tensor) -> tuple[list, dict[str, Any]]:
+def _arguments(
+    step: Instruction, get: Callable[[Slot], Tensor] = lambda slot: slot.tensor
+) -> tuple[list, dict[str, Any]]:
     return [_filled(value, get) for value in step.args], {name: _filled(x, get) for name, x in step.kwargs.items()}
 
 
-def _call(step: Step, get: Callable[[Slot], Tensor] = lambda slot: slot.tensor) -> Any:
+def _call(step: Instruction, get: Callable[[Slot], Tensor] = lambda slot: slot.tensor) -> Any:
     args, kwargs = _arguments(step, get)
     return step.op(*args, **kwargs)
 
@@ -116,14 +120,14 @@ def _stacked(value: Slot | Tensor, count: int) -> Tensor:
     return value.tensor if isinstance(value, Slot) else batch_first(value, None, count)
 
 
-def _only_first_is_sampled(step: Step) -> bool:
+def _only_first_is_sampled(step: Instruction) -> bool:
     return len(step.reads) == 1 and type(step.args[0]) is Slot
 
 
 # Each rule returns None for a call that it cannot take.
 
 
-def _pointwise(step: Step, count: int) -> Any:
+def _pointwise(step: Instruction, count: int) -> Any:
     reads = step.reads
     if "out" in step.kwargs or not all(slot.shape for slot in reads):  # a tensor of rank 0 promotes dtypes differently
         return None
@@ -131,25 +135,25 @@ def _pointwise(step: Step, count: int) -> Any:
     return _call(step, lambda slot: _aligned(slot.tensor, rank))
 
 
-def _reshaped(step: Step, count: int) -> Any:
+def _reshaped(step: Instruction, count: int) -> Any:
     """A replay may have other strides than the record had, so no view is insisted on."""
     is_cast = step.op is aten.view.dtype
     return None if is_cast else step.args[0].tensor.reshape(count, *step.results[0].shape)  # type: ignore[union-attr]
 
 
-def _unchanged(step: Step, count: int) -> Any:
+def _unchanged(step: Instruction, count: int) -> Any:
     return step.args[0].tensor
 
 
-def _leading(step: Step, count: int) -> Any:
+def _leading(step: Instruction, count: int) -> Any:
     """For operators that take any number of leading dimensions."""
     return _call(step) if _only_first_is_sampled(step) else None
 
 
-def _folded(spatial: int | None) -> Callable[[Step, int], Any]:
+def _folded(spatial: int | None) -> Callable[[Instruction, int], Any]:
     """For operators that treat each entry of dimension 0 alone, and may take that many dimensions with no batch."""
 
-    def rule(step: Step, count: int) -> Any:
+    def rule(step: Instruction, count: int) -> Any:
         if not _only_first_is_sampled(step):
             return None
         shape = step.args[0].shape
@@ -160,12 +164,21 @@ def _folded(spatial: int | None) -> Callable[[Step, int], Any]:
     return rule
 
 
-def _batch_norm(step: Step, count: int) -> Any:
-    uses_batch_statistics = step.args[5]
-    return None if uses_batch_statistics else _folded(None)(step, count)
+def _batch_norm(step: Instruction, count: int) -> Any:
+    return None if step.args[USES_BATCH_STATISTICS] else _folded(None)(step, count)
 
 
-def _attention(step: Step, count: int) -> Any:
+def _instance_norm(step: Instruction, count: int) -> Any:
+    has_running_statistics = operator_of(step.op).bind(tuple(step.args), step.kwargs)["running_mean"] is not None
+    return None if has_running_statistics else _folded(None)(step, count)
+
+
+def _one_hot(step: Instruction, count: int) -> Any:
+    """Without a number of classes, each sample takes its own from its values."""
+    return _call(step) if operator_of(step.op).bind(tuple(step.args), step.kwargs)["num_classes"] > 0 else None
+
+
+def _attention(step: Instruction, count: int) -> Any:
     """Without dropout. The fused kernels take four dimensions."""
     call = operator_of(step.op).bind(tuple(step.args), step.kwargs)
     parts = {name: _stacked(x, count) for name, x in call.items() if isinstance(x, (Slot, Tensor))}
@@ -177,7 +190,7 @@ def _attention(step: Step, count: int) -> Any:
     return step.op(**call | {name: x.flatten(0, 1) for name, x in parts.items()}).unflatten(0, (count, batch))
 
 
-def _recurrent(step: Step, count: int) -> Any:
+def _recurrent(step: Instruction, count: int) -> Any:
     """The samples join the batch as its fastest dimension, which keeps a packed batch sorted by length."""
     call = operator_of(step.op).bind(tuple(step.args), step.kwargs)
     first, sizes = "data" if "data" in call else "input", call.get("batch_sizes")
@@ -200,7 +213,7 @@ def _recurrent(step: Step, count: int) -> Any:
     return unfold(out, batch_dim), *(unfold(final, 1) for final in finals)
 
 
-def _joined(step: Step, count: int) -> Any:
+def _joined(step: Instruction, count: int) -> Any:
     parts, dim = step.args[0], (*step.args[1:], step.kwargs.get("dim", 0))[0]
     if "out" in step.kwargs or any(type(x) is Slot and x.shape == (0,) for x in parts):
         return None
@@ -208,24 +221,24 @@ def _joined(step: Step, count: int) -> Any:
     return step.op([x if x.shape == (0,) else _stacked(x, count) for x in parts], dim + (dim >= 0))
 
 
-def _scalar(step: Step, count: int) -> Any:
+def _scalar(step: Instruction, count: int) -> Any:
     return (step.args[0].tensor.flatten().tolist(),)
 
 
 _SPATIAL = ("conv{}d", "conv_transpose{}d", "max_pool{}d", "avg_pool{}d", "adaptive_avg_pool{}d")
 _RESIZES = ("nearest1d", "nearest2d", "nearest3d", "linear1d", "bilinear2d", "bicubic2d", "trilinear3d")
 # Their results are new memory.
-LAYERS: dict[str, Callable[[Step, int], Any]] = {
+LAYERS: dict[str, Callable[[Instruction, int], Any]] = {
     **dict.fromkeys(["linear", "layer_norm", "rms_norm"], _leading),
     **{name.format(dims): _folded(dims) for name in _SPATIAL for dims in (1, 2, 3)},
     **dict.fromkeys(["group_norm", *(f"upsample_{mode}" for mode in _RESIZES)], _folded(None)),
     **dict.fromkeys(RECURRENT, _recurrent),
     "batch_norm": _batch_norm,
-    "instance_norm": lambda step, count: None if step.args[3] is not None else _folded(None)(step, count),
+    "instance_norm": _instance_norm,
     "scaled_dot_product_attention": _attention,
 }
 # vmap has no rule for these, or one that costs extra passes over the data.
-_RULES: dict[str, Callable[[Step, int], Any]] = {
+_RULES: dict[str, Callable[[Instruction, int], Any]] = {
     **LAYERS,
     **dict.fromkeys(["view", "reshape", "_unsafe_view", "_reshape_alias", "flatten", "unflatten"], _reshaped),
     **dict.fromkeys(["squeeze", "unsqueeze"], _reshaped),
@@ -233,14 +246,15 @@ _RULES: dict[str, Callable[[Step, int], Any]] = {
     **dict.fromkeys(["cat", "stack"], _joined),
     "_local_scalar_dense": _scalar,
     "clone": lambda step, count: step.args[0].tensor.clone(),
+    "one_hot": _one_hot,
     "copy_": _pointwise,
     "gelu_": _pointwise,
 }
 # Other composite operators are recorded as the operators that they call.
-KEPT_WHOLE = {*_RULES, "matmul", "softmax"}
+NOT_DECOMPOSED = {*_RULES, "matmul", "softmax"}
 
 
-def _vmapped(step: Step, count: int) -> Any:
+def _vmapped(step: Instruction, count: int) -> Any:
     reads = step.reads
 
     def one(*tensors: Tensor) -> Any:
@@ -250,7 +264,7 @@ def _vmapped(step: Step, count: int) -> Any:
     return torch.vmap(one)(*[slot.tensor for slot in reads])
 
 
-def _one_by_one(step: Step, count: int, first: int) -> list[Any]:
+def _one_by_one(step: Instruction, count: int, first: int) -> list[Any]:
     """Any operator, once a sample. A result that is no tensor comes back as a list of its values."""
     rows = {slot: slot.tensor.unbind() for slot in step.reads}
 
@@ -259,7 +273,7 @@ def _one_by_one(step: Step, count: int, first: int) -> list[Any]:
         if step.stream is None:
             return results_of(step.op(*args, **kwargs))
         operator = operator_of(step.op)
-        return results_of(draw_with(step.stream.key(first + index), operator, operator.bind(tuple(args), kwargs)))
+        return results_of(step.stream.draw(first + index, operator, operator.bind(tuple(args), kwargs)))
 
     def joined(values: Sequence[Any]) -> Any:
         if not isinstance(values[0], Tensor):
@@ -268,11 +282,15 @@ def _one_by_one(step: Step, count: int, first: int) -> list[Any]:
             raise Diverged(step)
         return torch.stack(list(values))
 
-    samples = [sample(index) for index in range(count)]
+    try:
+        samples = [sample(index) for index in range(count)]
+    except (RuntimeError, ValueError, IndexError) as error:
+        # The model would meet this error too, and might catch it.
+        raise error if isinstance(error, torch.OutOfMemoryError) else Diverged(step, error) from None
     return [] if step.writes else [joined(values) for values in zip(*samples, strict=True)]
 
 
-def _ours(step: Step, count: int, first: int) -> Any:
+def _ours(step: Instruction, count: int, first: int) -> Any:
     primitive = OPERATORS[step.op]
     given = primitive.complete(step.args)
     args, dims = [x.tensor if type(x) is Slot else x for x in given], [0 if type(x) is Slot else None for x in given]
@@ -283,16 +301,16 @@ def _ours(step: Step, count: int, first: int) -> Any:
 
 
 @cache
-def _rules_for(op: Any) -> tuple[Callable[[Step, int], Any], ...]:
+def _rules_for(op: Any) -> tuple[Callable[[Instruction, int], Any], ...]:
     name = operator_of(op).name
     # Where vmap has no rule it would loop too, but warn.
     has_vmap = torch_private.has_kernel(op, "FuncTorchBatched") or name in ("matmul", "softmax", "linear", "layer_norm")
-    is_static = not {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output} & set(op.tags) or name == "index"
+    is_static = not operator_of(op).depends_on_values or name == "index"
     own = _RULES.get(name) or (_pointwise if torch.Tag.pointwise in op.tags and is_static else None)
     return tuple(rule for rule in (own, _vmapped if has_vmap and is_static else None) if rule)
 
 
-def run_step(step: Step, count: int, first: int, looped: set[str]) -> Sequence[Any]:
+def run_step(step: Instruction, count: int, first: int, looped: set[str]) -> Sequence[Any]:
     """The step's results for samples [first, first + count). ``looped`` collects what had to run once a sample."""
     if not isinstance(step.op, torch_private.OpOverload):
         args, kwargs = _arguments(step)
@@ -303,9 +321,12 @@ def run_step(step: Step, count: int, first: int, looped: set[str]) -> Sequence[A
         try:
             if (out := rule(step, count)) is not None:
                 return results_of(out)
-        except RuntimeError as error:
+        except (RuntimeError, ValueError, IndexError) as error:
+            if isinstance(error, torch.OutOfMemoryError):
+                raise
             # vmap refuses some calls, such as a boolean index. A write may be half done, so it gets no second try.
-            if rule is not _vmapped or step.writes or isinstance(error, torch.OutOfMemoryError):
+            if rule is not _vmapped or step.writes:
+                _one_by_one(step, count, first)  # raises `Diverged` if the fault is the model's, and not the rule's
                 raise
     looped.add(step.name)
     return _one_by_one(step, count, first)

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from ..._core import torch_private
+from ..._watch.recorder import CannotRecord
 
 _LEAST_BYTES = 1 << 24
 _CLOSE_ON_EXEC = 1
@@ -27,7 +28,7 @@ class Decoy:
     def take_the_place_of(self, x: Tensor) -> None:
         """Points ``x`` at the decoy, with its shape and strides unchanged."""
         if not x.is_cpu:
-            raise RuntimeError(f"this PyTorch cannot hide the memory of a tensor on {x.device}")
+            raise CannotRecord(f"this PyTorch cannot hide the memory of a tensor on {x.device}")
         nbytes = x.untyped_storage().nbytes()
         if not self._storages or self._storages[-1].nbytes() < nbytes:
             os.ftruncate(self._file, size := max(_LEAST_BYTES, 2 * nbytes))

@@ -6,6 +6,7 @@ one device, so while it runs they are disguised as an operator that it cannot lo
 """
 
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from itertools import count
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
@@ -14,13 +15,15 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Interpreter, Node
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, StatelessSymbolicContext
 
 from ..._core import torch_private
 from ..._core.keys import library
 from ..._core.primitive import OPERATORS
 from ..._core.torch_private import pytree
-from .._sites.operators import operator_of, results_of, tensors_in
-from .batching import LAYERS, Slot, Step, converted, run_step
+from ..._watch.operators import operator_of, results_of, tensors_in
+from ..._watch.thread_state import mode_for, with_mode
+from .batching import LAYERS, Instruction, Slot, converted, run_step
 
 aten = torch.ops.aten
 
@@ -50,14 +53,24 @@ _disguised: WeakValueDictionary[int, _Disguised] = WeakValueDictionary()
 def _shapes_of(number: int, tensors: list[Tensor]) -> list[Tensor]:
     call = _disguised[number]
     args, kwargs = call.arguments(tensors)
-    # These ask how large the batch is only to choose a kernel.
-    with torch_private.assuming_nothing(tensors[0], operator_of(call.op).name.startswith(("conv", "linear"))):
+    # These ask how large the batch is only to choose a kernel, so the graph needs no guard on the answer.
+    is_layer = operator_of(call.op).name.startswith(("conv", "linear"))
+    with tensors[0].fake_mode.shape_env.suppress_guards() if is_layer else nullcontext():  # type: ignore[attr-defined]
         return [x.new_empty(x.shape) for x in results_of(call.op(*args, **kwargs))]
 
 
 library.define("disguised(int number, Tensor[] tensors) -> Tensor[]")
 torch.library.register_fake("dropout_ext::disguised", _shapes_of, lib=library)
 _DISGUISED = torch.ops.dropout_ext.disguised.default
+
+
+def with_free_batch(tensors: list[Tensor], is_batched: list[bool], sizes: ShapeEnv) -> list[Tensor]:
+    """Fake tensors, of which the batched ones share a symbolic first size."""
+    mode, fakes = torch_private.fake_mode_with(sizes), []
+    for x, batched in zip(tensors, is_batched, strict=True):
+        dims = [DimDynamic.DUCK if batched and dim == 0 else DimDynamic.STATIC for dim in range(x.dim())]
+        fakes.append(mode.from_tensor(x, symbolic_context=StatelessSymbolicContext(dims)))
+    return fakes
 
 
 def _traced(function: Callable[..., Any], *inputs: Tensor) -> GraphModule:
@@ -98,8 +111,10 @@ class _OverSamples(Interpreter):
             call = _disguised[args[0]]
             op, (args, kwargs) = call.op, call.arguments(args[1])
         values = results_of(node.meta.get("val"))
-        step = Step(op, list(args), dict(kwargs), [Slot(x.shape, 0) if isinstance(x, Tensor) else None for x in values])
-        is_random = op not in OPERATORS and operator_of(op).is_random(args, kwargs)
+        step = Instruction(
+            op, list(args), dict(kwargs), [Slot(x.shape, 0) if isinstance(x, Tensor) else None for x in values]
+        )
+        is_random = op not in OPERATORS and operator_of(op).is_random(operator_of(op).bind(args, kwargs))
         if not (step.reads or is_random):
             results = results_of(op(*args, **kwargs))
         elif not any(step.results):  # it asks for a size
@@ -111,7 +126,7 @@ class _OverSamples(Interpreter):
             results = step.results
         return results if values is node.meta.get("val") else results[0]
 
-    def _batched(self, step: Step, is_random: bool) -> Any:
+    def _batched(self, step: Instruction, is_random: bool) -> Any:
         samples = self._samples
         if step.op is aten.copy.default:
             old, new = (x.tensor if type(x) is Slot else x[None] for x in step.args[:2])
@@ -136,7 +151,7 @@ class _OverSamples(Interpreter):
 class Tracer:
     def __init__(self) -> None:
         self._calls: list[_Disguised] = []
-        self._mode = torch_private.mode_for(self._disguise)
+        self._mode = mode_for(self._disguise)
 
     def _disguise(self, op: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
         operator = operator_of(op)
@@ -150,7 +165,7 @@ class Tracer:
     def _disguising(self, function: Callable[..., Any]) -> Callable[..., Any]:
         def run(*inputs: Tensor) -> Any:
             with torch_private.below_autograd():
-                return torch_private.with_mode(self._mode, function, *inputs)
+                return with_mode(self._mode, function, *inputs)
 
         return run
 

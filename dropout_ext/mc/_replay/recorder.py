@@ -6,22 +6,25 @@ extension, raises or is noticed, and the model then runs once for each sample in
 """
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..._core import torch_private
-from .._sites.inputs import copy_of_tensor
-from .._sites.memory import Memory, Origins, storage_of
-from .._sites.operators import ORDINARY, Operator, results_of, tensors_in
-from .batching import KEPT_WHOLE, Layout, Slot, Step, converted, to_buffer, view_of
+from ..._watch import recorder
+from ..._watch.blame import is_our_error, user_line
+from ..._watch.copies import copy_of_tensor
+from ..._watch.memory import Memory, Origins
+from ..._watch.operators import ORDINARY, Operator, results_of, storage_of, tensors_in
+from ..._watch.recorder import CannotRecord, Execute
+from .batching import NOT_DECOMPOSED, Extent, Instruction, Slot, converted, to_buffer, view_of
 from .decoy import Decoy
 
 aten = torch.ops.aten
 
-Execute = Callable[[Operator, tuple, dict[str, Any]], Any]
+_NO_MEMORY = "during a Monte Carlo prediction, a sampled tensor has no memory of its own"
 
 
 def _leaving_the_record(name: str) -> Callable[..., Any]:
@@ -63,38 +66,49 @@ class _Sampled(NamedTuple):
     """Memory that differs between samples. A write makes a new version, from which its other views are taken anew."""
 
     owner: Slot  # holds all of it
-    layout: Layout
+    layout: Extent
     dtype: torch.dtype
     version: int = 0
     is_buffer: bool = False  # a replay may write into the owner
 
 
-def _layout(x: Tensor) -> Layout:
-    return Layout(tuple(x.shape), x.stride(), int(x.storage_offset()), x.untyped_storage().nbytes() // x.itemsize)
+def _layout(x: Tensor) -> Extent:
+    return Extent(tuple(x.shape), x.stride(), int(x.storage_offset()), x.untyped_storage().nbytes() // x.itemsize)
 
 
-class Recorder:
-    def __init__(self, origins: Origins, is_on: bool) -> None:
-        self.steps: list[Step] = []
-        self.refusal: str | None = None  # why the pass cannot be replayed
-        self.has_begun = self.was_begun = False
-        self._origins, self._is_on = origins, is_on
+class Recorder(recorder.Recorder):
+    def __init__(self, origins: Origins) -> None:
+        super().__init__(origins)
+        self.steps: list[Instruction] = []
+        self.outputs: list[Slot | Tensor] = []
+        self._is_on, self._has_hidden_memory = True, False
         self._hollows: list[weakref.ref] = []
         self._decoy: Decoy | None = None
 
     def refuse(self, reason: str) -> None:
         if self._is_on:
-            self.refusal = reason
+            self.refusal = f"{reason}{user_line()}"
             self.finish()
+
+    def set_outputs(self, outputs: list[Tensor]) -> None:
+        self.outputs = [self.operand(x) for x in outputs] if self._is_on else []
 
     def finish(self) -> None:
         self._is_on = False
-        torch_private.unobserved(self._fill)
+        if self._hollows:
+            torch_private.unobserved(self._fill)
 
-    def check_nothing_escaped(self) -> None:
-        """For a pass that has finished."""
-        if self._decoy and self._decoy.was_reached():
-            raise RuntimeError("the model has read a sampled tensor's memory directly")
+    def check(self, error: Exception | None) -> None:
+        if isinstance(error, CannotRecord):
+            raise CannotRecord(f"{error}{user_line(error)}")
+        if self._decoy and not error and self._decoy.was_reached():
+            raise CannotRecord("it reads the memory of a sampled tensor directly")
+        if not error or not self._has_hidden_memory or isinstance(error, torch.OutOfMemoryError):
+            return
+        if _NO_MEMORY in str(error):
+            raise CannotRecord(f"it reads the memory of a sampled tensor directly{user_line(error)}")
+        if not is_our_error(error):
+            raise CannotRecord(f"it raises {error!r} while it is recorded{user_line(error)}")
 
     def restart(self) -> None:
         torch_private.unobserved(self._fill)
@@ -114,9 +128,9 @@ class Recorder:
         self._hollows.clear()
 
     def _hollow_out(self, x: Tensor, value: Tensor, slot: Slot | None, version: int) -> Tensor:
-        self.has_begun = self.was_begun = True
+        self.has_begun = self._has_hidden_memory = True
         if torch_private.hide_storage:
-            torch_private.hide_storage(x, "during a Monte Carlo prediction, a sampled tensor has no memory of its own")
+            torch_private.hide_storage(x, _NO_MEMORY)
         elif type(x) is not Hollow:
             self._decoy = self._decoy or Decoy()
             torch_private.unobserved(self._decoy.take_the_place_of, x)
@@ -124,14 +138,16 @@ class Recorder:
         self._hollows.append(weakref.ref(x))
         return x
 
-    def reads_sampled(self, args: Any, kwargs: dict[str, Any]) -> bool:
-        return any(type(x) is Hollow for x in tensors_in((*args, *kwargs.values()) if kwargs else args))
+    def reads_sampled(self, values: Iterable[Any]) -> bool:
+        for value in values:  # noqa: SIM110 (`any` takes twice as long)
+            if type(value) is Hollow or (type(value) is list and Hollow in map(type, value)):
+                return True
+        return False
 
     def should_decompose(self, operator: Operator) -> bool:
-        return operator.is_composite and operator.name not in KEPT_WHOLE
+        return operator.is_composite and operator.name not in NOT_DECOMPOSED
 
     def values(self, value: Any) -> Any:
-        """An argument, or a nest of them, with this pass's value for each hollow tensor."""
         kind = type(value)
         if kind is Hollow:
             return value.held.value
@@ -154,25 +170,24 @@ class Recorder:
 
     def _constant(self, x: Tensor) -> Tensor:
         if type(x) in ORDINARY and x.layout is torch.strided and self._origins.memory_of(x) is None:
-            return x.detach()  # the sandbox puts back whatever overwrites it
+            return x.detach()  # a pass never overwrites a weight
         return copy_of_tensor(x.detach())
 
     def _memory(self, value: Tensor) -> Any:
         return self._origins.memory_of(value)
 
     def _add(self, op: Any, args: list, shape: Any, nbytes: int = 0) -> Slot:
-        self.steps.append(Step(op, args, {}, [slot := Slot(shape, nbytes)]))
+        self.steps.append(Instruction(op, args, {}, [slot := Slot(shape, nbytes)]))
         return slot
 
     def _view(self, sampled: _Sampled, x: Tensor) -> Slot:
         if sampled.dtype != x.dtype or not sampled.layout.is_whole:
-            raise RuntimeError("a sampled tensor's memory is viewed in a way that cannot be replayed")
+            raise CannotRecord("a sampled tensor's memory is viewed in a way that cannot be replayed")
         return self._add(view_of, [sampled.owner, sampled.layout, _layout(x)], x.shape)
 
     def record(
         self, operator: Operator, args: tuple, kwargs: dict[str, Any], execute: Execute, stream: Any = None
     ) -> Any:
-        """Runs an operator that reads a sampled tensor, or that draws from a stream."""
         if self._is_on:
             inputs = tensors_in((*args, *kwargs.values()) if kwargs else args)
             written = operator.written(args, kwargs) if operator.may_write else []
@@ -204,15 +219,17 @@ class Recorder:
                 step.results.append(None)
                 step.seen[index] = value
             results.append(value)
+        if step.seen or operator.depends_on_values or operator.name == "one_hot":
+            step.line = user_line()
         if operator.name != "as_strided":
             self.steps.append(step)
         return type(out)(results) if values is out else results[0]
 
-    def _step(self, op: Any, args: tuple, kwargs: dict[str, Any], stream: Any) -> Step:
+    def _step(self, op: Any, args: tuple, kwargs: dict[str, Any], stream: Any) -> Instruction:
         operands = {name: self.operand(value) for name, value in kwargs.items()}
-        return Step(op, [self.operand(value) for value in args], operands, [], stream)
+        return Instruction(op, [self.operand(value) for value in args], operands, [], stream)
 
-    def _result(self, step: Step, value: Tensor, operator: Operator) -> Tensor | None:
+    def _result(self, step: Instruction, value: Tensor, operator: Operator) -> Tensor | None:
         memory = None if value.is_quantized or value.is_nested else self._memory(value)
         if memory is None or (memory.sampled is None and len(memory.aliases) > 1):  # not new, and not sampled either
             return None
@@ -271,7 +288,7 @@ class Recorder:
             x.__class__ = Tensor
             x.data = value
         elif _layout(value) != layout:
-            raise RuntimeError(f"{operator.name} resizes its output, which cannot be replayed")
+            raise CannotRecord(f"{operator.name} resizes its output, which cannot be replayed")
         if old is None:
             for alias in [reference() for reference in memory.aliases]:
                 if type(alias) is Tensor:
@@ -286,9 +303,9 @@ class Recorder:
         """For a write to a part of some memory. Each sample gets a buffer that is laid out as that memory is now."""
         value = self.values(x)
         old, size = self._memory(value).sampled, _layout(value).size
-        flat = Layout((size,), (1,), 0, size)
+        flat = Extent((size,), (1,), 0, size)
         if old is not None and (old.dtype != value.dtype or not old.layout.is_whole):
-            raise RuntimeError("a sampled tensor's memory is written in a way that cannot be replayed")
+            raise CannotRecord("a sampled tensor's memory is written in a way that cannot be replayed")
         if old is not None and old.is_buffer:
             buffer = old.owner
         else:
@@ -298,5 +315,5 @@ class Recorder:
         target = self._view(new, value)
         operands = [target if part is x else self.operand(part) for part in args]
         named = {name: target if part is x else self.operand(part) for name, part in kwargs.items()}
-        self.steps.append(Step(operator.op, operands, named, [], stream, writes=True))
+        self.steps.append(Instruction(operator.op, operands, named, [], stream, writes=True))
         return new

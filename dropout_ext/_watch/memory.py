@@ -1,12 +1,13 @@
 """Follows where each block of memory in a pass comes from."""
 
 import weakref
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .operators import ORDINARY, Operator, results_of, tensors_in
+from .operators import Operator, results_of, storage_of, tensors_in
 
 _NO_DRAWS: frozenset = frozenset()
 _IMAGE_MAKERS = ("conv2d", "conv_transpose2d")
@@ -25,10 +26,6 @@ class Memory:
         self.maker = ""  # the operator that wrote it last
         self.aliases: list[weakref.ref] = []
         self.sampled: Any = None  # the recorder's note, if it differs between samples
-
-
-def storage_of(x: Tensor) -> Any:
-    return x.untyped_storage() if type(x) in ORDINARY and x.layout is torch.strided else None
 
 
 class Origins:
@@ -50,7 +47,7 @@ class Origins:
         memory = self.memory_of(x)
         return x.dim() > 1 if memory is None else memory.is_activation
 
-    def note(self, operator: Operator, inputs: list[Tensor], written: list[Tensor], out: Any) -> None:
+    def note(self, operator: Operator, inputs: list[Tensor], written: Sequence[Tensor], out: Any) -> None:
         """Notes the results of an operator that has just run."""
         is_activation = is_image = False
         draws, storages = _NO_DRAWS, []

@@ -1,5 +1,6 @@
 """Draws the samples of one call: from the record of a pass if that is safe, and else from the model itself."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from math import ceil, log, log1p
@@ -8,15 +9,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ._sampling.batching import Diverged, Slot
-from ._sampling.replay import Replay
-from ._sites.inputs import map_inputs, tensors_among
-from ._sites.passes import Call, Pass
-from ._sites.search import search
-from ._sites.visits import Choice, Visit
-
-# Pickles of release 0.1.0 call this with the sites and stochastic_depth.
-Sampler = Choice
+from .._watch import ModelCall, Pass, Runner, Visit, map_inputs, search, tensors_among
+from ._replay.batching import Diverged, Slot
+from ._replay.recorder import Recorder
+from ._replay.replay import Replay
 
 # Noise that changes every element a little, so that no outcome is rare.
 _SMOOTH = (
@@ -38,15 +34,14 @@ class Chunk(NamedTuple):
 
 
 class Draws:
-    def __init__(self, call: Call, chunk_size: int | None = None, consistent: bool = False) -> None:
-        self.plan, self.first = search(call, records=not consistent)
+    def __init__(self, call: ModelCall, chunk_size: int | None = None, consistent: bool = False) -> None:
+        self.runner, self.first = search(call) if consistent else search(call, Recorder)
         if consistent:
-            self.plan.batch_dims = self._batch_dims_of_masks()
-            self.first = self.plan.run(self.plan.settings(records=True))
-        self.why_looped = self.plan.why_unrecorded or self.first.recorder.refusal
-        if self.first.has_drawn_in_python:
-            self.why_looped = "Python's or NumPy's generator moves while it runs"
-        self.replay = None if self.why_looped else Replay(self.first.recorder.steps, self.first.operands)
+            self.runner.batch_dims = self._batch_dims_of_masks()
+            self.first = self.runner.run(Recorder)
+        recorder = self.first.recorder
+        self.why_looped = self.first.python_draws or self.runner.why_unrecorded or recorder.refusal
+        self.replay = None if self.why_looped else Replay(recorder.steps, recorder.outputs)
         self.chunk_size = 1
         if self.replay and self.first.outputs:
             self.chunk_size = chunk_size or self.replay.chunk_size(self.first.outputs[0].device)
@@ -55,8 +50,8 @@ class Draws:
         """False if the output cannot differ between samples."""
         first = self.first
         if self.replay is None:
-            return first.has_drawn_in_python or any(v.is_on or v.rate is None for v in first.visits.all)
-        return self.replay.python_sees_samples or any(isinstance(x, Slot) for x in first.operands)
+            return first.python_draws is not None or any(v.is_on or v.rate is None for v in first.visits)
+        return self.replay.python_sees_samples or any(isinstance(x, Slot) for x in first.recorder.outputs)
 
     def reaches_output(self, visits: Sequence[Visit]) -> bool:
         """True also where that is not known."""
@@ -64,8 +59,8 @@ class Draws:
 
     def samples_for_a_spread(self) -> int:
         """How many samples it takes until each element has almost surely been both dropped and kept."""
-        rates = {v.rate for v in self.first.visits.all if (v.is_on or v.rate is None) and v.kind not in _SMOOTH}
-        if None in rates or self.first.has_drawn_in_python:  # the model draws for itself, at a rate that we cannot see
+        rates = {v.rate for v in self.first.visits if (v.is_on or v.rate is None) and v.kind not in _SMOOTH}
+        if None in rates or self.first.python_draws:  # the model draws for itself, at a rate that we cannot see
             return 2**31
         rarest = min((min(p, 1 - p) for p in rates if p and p < 1), default=0.5)
         return max(_LEAST_SAMPLES, ceil(log(_CHANCE_OF_A_MISS) / log1p(-rarest)))
@@ -76,7 +71,7 @@ class Draws:
             count = min(self.chunk_size, samples.stop - done)
             outputs = None if self.why_looped else self._replayed(done, count)
             if outputs is None:
-                source = self.plan.sample(done)
+                source = self.runner.sample(done)
                 chunk = Chunk([x.unsqueeze(0) for x in source.outputs], 1, source)
             else:
                 chunk = Chunk(outputs, count, self.first)
@@ -90,31 +85,35 @@ class Draws:
         assert self.replay is not None
         try:
             return self.replay.run(first, count)
-        except torch.OutOfMemoryError:
-            raise
-        except (RuntimeError, ValueError, IndexError) as error:
-            # If the fault is the model's, running it will raise the error again.
-            self.why_looped = str(error) if isinstance(error, Diverged) else f"the replay raised {error!r}"
+        except Diverged as reason:
+            self.why_looped = str(reason)
             return None
 
     def examples(self) -> int | None:
         """The size of the batch, which lies along dimension 0 of the first input."""
-        call = self.plan.call
+        call = self.runner.call
         return next((len(x) for x in tensors_among((call.args, call.kwargs)) if x.dim()), None)
+
+    def on_inputs(self, args: tuple, kwargs: dict[str, Any]) -> Runner:
+        return replace(self.runner, call=replace(self.runner.call, args=args, kwargs=kwargs))
+
+    def own_draws(self) -> dict[tuple, torch.Size]:
+        """The shape of each draw that the model's own code makes."""
+        places = ((visit.site, visit.call_index, 0) for visit in self.first.visits if visit.rate is None)
+        return {place: self.first.mask_shapes[place] for place in places if place in self.first.mask_shapes}
 
     def on_one_example(self, purpose: str) -> Pass:
         """A pass on the first example alone, whose shapes show where the batch lies in each tensor."""
-        call, examples = self.plan.call, self.examples()
+        call, examples = self.runner.call, self.examples()
         args, kwargs = map_inputs((call.args, call.kwargs), lambda x: x[:1] if x.shape[:1] == (examples,) else x)
-        plan = replace(self.plan, call=call.on(args, kwargs), batch_dims=None)
         try:
-            return plan.run(plan.settings())
+            return replace(self.on_inputs(args, kwargs), batch_dims=None).run()
         except Exception as error:
             raise ValueError(f"{purpose} has to run the model on one example, and that raised {error!r}") from error
 
-    def _batch_dims_of_masks(self) -> dict[tuple, tuple[int, ...]] | None:
+    def _batch_dims_of_masks(self) -> dict[tuple, tuple[int, ...]]:
         if (examples := self.examples()) in (None, 0, 1):
-            return None
+            return defaultdict(tuple)
         alone, dims = self.on_one_example("consistent=True").mask_shapes, {}
         for place, shape in self.first.mask_shapes.items():
             if (own := batch_dims(shape, alone.get(place), examples)) is None:

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from ..._core import torch_private
-from .._sites.operators import tensors_in
-from .batching import Diverged, Slot, Step, run_step
+from ..._watch.operators import tensors_in
+from .batching import Diverged, Instruction, Slot, run_step
 from .optimiser import needed, optimised
 
 # What one chunk's live tensors may take on a CPU, so that they stay in the last-level cache.
@@ -21,7 +21,7 @@ _MOST_SAMPLES = 1024
 
 
 class Replay:
-    def __init__(self, steps: list[Step], outputs: list[Slot | Tensor]) -> None:
+    def __init__(self, steps: list[Instruction], outputs: list[Slot | Tensor]) -> None:
         self._outputs, kept = outputs, [x for x in outputs if isinstance(x, Slot)]
         steps = needed(steps, kept)
         self.operators = len(steps)
@@ -37,7 +37,7 @@ class Replay:
                 self._released[index].append(slot)
 
     @staticmethod
-    def _constants(steps: list[Step]) -> list[Tensor]:
+    def _constants(steps: list[Instruction]) -> list[Tensor]:
         tensors = tensors_in(value for step in steps for value in (*step.args, *step.kwargs.values()))
         return [x for x in tensors if x.layout == torch.strided]
 
@@ -85,7 +85,7 @@ class Replay:
         return outputs
 
     @staticmethod
-    def _store(step: Step, values: Sequence[Any], count: int) -> None:
+    def _store(step: Instruction, values: Sequence[Any], count: int) -> None:
         for index, (slot, value) in enumerate(zip(step.results, values, strict=True)):
             if slot is not None:
                 slot.tensor = value

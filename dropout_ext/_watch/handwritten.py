@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .call import DEPTH, MASK
 from .memory import Origins
 from .operators import Operator
-from .visits import DEPTH, MASK
 
 
 class Product(NamedTuple):
@@ -15,9 +15,17 @@ class Product(NamedTuple):
     mask: Tensor
     draws: frozenset
 
-    @property
-    def kind(self) -> str:
-        """One draw for each example, or one for all, is stochastic depth."""
+    def _rescales(self, used: dict) -> bool:
+        """Whether the factor is one number that comes from an earlier mask, such as the share of it that was kept."""
+        return self.mask.dim() == 0 and self.draws <= used.keys()
+
+    def mask_elements(self, used: dict) -> int:
+        return 0 if self._rescales(used) else self.activation.numel()
+
+    def kind(self, used: dict) -> str:
+        """One draw for each example, or one for all, is stochastic depth. ``used`` has the kinds of earlier draws."""
+        if self._rescales(used):
+            return MASK if any(used[draw] == MASK for draw in self.draws) else DEPTH
         x, mask = self.activation, self.mask
         sizes = [size for size, stride in zip(mask.shape, mask.stride(), strict=True) if stride and size > 1]
         is_per_example = mask.dim() == x.dim() and sizes == [len(x)]
