@@ -1,11 +1,10 @@
-"""Training steps of whole models, as `dropout_ext.report` times them: how much of the time that dropout adds is gone.
+"""Training steps of whole models, as `dropout_ext.report` times them.
 
 Run ``python benchmarks/models.py [--device cuda] [--compiled] [--out FOLDER]``. Every dropout rate is 0.1. With
-``--compiled`` it times stock, converted and patched models under ``torch.compile`` instead, beside our eager step.
+``--compiled`` the models run under ``torch.compile``.
 """
 
 import argparse
-import copy
 from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
@@ -15,10 +14,8 @@ import torch
 from mc_cases import parser
 from torch import Tensor, nn
 
-import dropout_ext as dx
-from dropout_ext._patch import overrides
 from dropout_ext._report import measured, training_step
-from dropout_ext.bench import Result, Timing, save_results, table, time_interleaved
+from dropout_ext.bench import Result, save_results, table
 
 P = 0.1
 SMALL = {"num_hidden_layers": 2, "hidden_size": 256, "num_attention_heads": 4}
@@ -96,31 +93,6 @@ DEFAULTS = {
 }
 
 
-def eager(model: nn.Module, inputs: dict[str, Tensor], seconds: float) -> tuple[dict[str, Timing], dict[str, float]]:
-    report, timings = measured(model, (), inputs, seconds)
-    stock, ours, floor = (report.steps[name] for name in ("stock", "patched", "no dropout"))
-    figures = {
-        "dropout's cost gone, %": 100 * (stock.seconds - ours.seconds) / (stock.seconds - floor.seconds),
-        "saved MB": ours.saved_bytes / 1e6,
-        "torch saves, MB": stock.saved_bytes / 1e6,
-    }
-    return {"patched": timings["patched"], "torch": timings.pop("stock")} | timings, figures
-
-
-def compiled(model: nn.Module, inputs: dict[str, Tensor], seconds: float) -> tuple[dict[str, Timing], dict[str, float]]:
-    torch.compiler.reset()
-    models = {
-        "patched, compiled": torch.compile(model),
-        "torch, compiled": torch.compile(model),
-        "converted, compiled": torch.compile(dx.convert(copy.deepcopy(model))),
-        "patched, eager": model,
-    }
-    dx.patch().undo()  # the first patch discards compiled code
-    steps = {name: partial(training_step, each.train(), (), inputs) for name, each in models.items()}
-    contexts = {name: dx.patch if name.startswith("patched") else overrides.removed for name in models}
-    return time_interleaved(steps, next(model.parameters()).device, seconds, contexts), {}
-
-
 def measure(name: str, options: argparse.Namespace) -> Result:
     build, batch, length, is_mixed = WORKLOADS[name]
     torch.manual_seed(0)
@@ -128,7 +100,12 @@ def measure(name: str, options: argparse.Namespace) -> Result:
     model, inputs = model.to(options.device), {key: x.to(options.device) for key, x in inputs.items()}
     seconds = 0.001 if options.quick else 2 if options.device.type == "cpu" else 0.3
     with torch.autocast(options.device.type, torch.bfloat16) if is_mixed else nullcontext():
-        timings, figures = (compiled if options.compiled else eager)(model, inputs, seconds)
+        step = partial(training_step, args=(), kwargs=inputs)
+        report = measured(model, step, ((), inputs), seconds, options.compiled)
+    timings = {"patched": report.timings["patched"], "torch": report.timings["stock"]}
+    timings |= {way: report.timings[way] for way in ("converted", "no dropout")}
+    stock, ours = report.steps["stock"], report.steps["patched"]
+    figures = {"saved MB": ours.saved_bytes / 1e6, "torch saves, MB": stock.saved_bytes / 1e6}
     return Result({"model": name, "batch": "x".join(map(str, next(iter(inputs.values())).shape))}, timings, figures)
 
 

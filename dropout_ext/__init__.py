@@ -6,7 +6,7 @@ from ._core.keys import make_key
 from ._moments.propagate import dropconnect_inference, propagate_moments
 from ._ops.fold_in import fold_in
 from ._patch import patch
-from ._report import report
+from ._report import report, report_step
 from .backends import use_backend
 from .mc import MCPredictor, batch_bald, enable_dropout_only, mc_dropout_predict
 from .modules._add_norm import DropoutAddNorm
@@ -57,6 +57,7 @@ __all__ = [
     "patch",
     "propagate_moments",
     "report",
+    "report_step",
     "revert",
     "use_backend",
     "weight_dropout",

@@ -1,5 +1,6 @@
 """The private names of Dynamo, AOTAutograd and Inductor. Most are looked up only once a compiler is running."""
 
+import inspect
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
@@ -100,11 +101,25 @@ def discard_compiled_code() -> None:
     find_now("torch._dynamo:reset_code_caches")()
 
 
-def wrap_compiler_kernels(operator: Any, wrap: Callable[[Any], Any]) -> None:
-    """Wraps the Python kernels that stand in for the operator's composite one while PyTorch compiles."""
+def compiled_apart(model: torch.nn.Module) -> Any:
+    """``torch.compile(model)``, sharing no code with any other compilation."""
+    inductor = find_now("torch._dynamo:lookup_backend")("inductor")
+    options = (
+        {"isolate_recompiles": True} if "isolate_recompiles" in inspect.signature(torch.compile).parameters else {}
+    )
+    # Dynamo keeps code apart by its backend.
+    return torch.compile(model, backend=lambda *graph: inductor(*graph), **options)  # type: ignore[call-overload]
+
+
+def count_compilations() -> int:
+    return len(find_now("torch._dynamo.convert_frame:output_codes").seen) if "torch._dynamo" in sys.modules else 0
+
+
+def replace_compiler_kernels(operator: Any, replace: Callable[[Any], Any]) -> None:
+    """For the Python kernels that stand in for the operator's composite one while PyTorch compiles."""
     for key in (torch.DispatchKey.Autograd, torch.DispatchKey.CompositeImplicitAutograd):
         if key in operator.py_kernels:
-            operator.py_kernels[key] = wrap(operator.py_kernels[key])
+            operator.py_kernels[key] = replace(operator.py_kernels[key])
     operator._dispatch_cache.clear()
 
 

@@ -9,8 +9,10 @@ An *ordinary* call has gradients and is in no checkpoint, so nothing should repl
 
 import threading
 from collections import OrderedDict, deque
+from collections.abc import Iterator
+from contextlib import contextmanager
 from threading import get_ident
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import is_grad_enabled
@@ -93,8 +95,27 @@ def may_be_replayed() -> bool:
 
 def forget_all() -> None:
     """For when calls can no longer be noted, after which what is known would go out of date."""
-    for known in (_recent, _older, *without_gradients, _forgotten, ordinary_calls, _attention_left):
+    for known in _all_known():
         known.clear()
+
+
+def _all_known() -> tuple[Any, ...]:
+    return _recent, _older, *without_gradients, _forgotten, ordinary_calls, _attention_left
+
+
+@contextmanager
+def put_back() -> Iterator[None]:
+    """Forgets the calls in the block, whose generators are going to be rewound."""
+    global _has_replayable_calls
+    had_replayable_calls, before = _has_replayable_calls, [known.copy() for known in _all_known()]
+    forget_all()
+    try:
+        yield
+    finally:
+        forget_all()
+        _has_replayable_calls = had_replayable_calls
+        for known, values in zip(_all_known(), before, strict=True):
+            (known.extend if known is ordinary_calls else known.update)(values)
 
 
 def _note_forward_call(position: int, ours: bool) -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -147,11 +147,11 @@ def dispatcher_kernels(on_idle_call: Callable[[], None]) -> dict[str, Kernel]:
     return kernels | {"scaled_dot_product_attention": _attention_kernel(on_idle_call)}
 
 
-def compiler_kernel(original: Kernel) -> Kernel:
+class CompilerKernel(NamedTuple):
     """While it compiles, PyTorch has a kernel in Python for ``aten::dropout``."""
 
-    def kernel(input: Tensor, p: float, train: bool) -> Tensor:
-        out = _ours(input, p, *DROPOUTS["dropout"], False) if train and 0 < p < 1 else None
-        return original(input, p, train) if out is None else out
+    original: Kernel
 
-    return kernel
+    def __call__(self, input: Tensor, p: float, train: bool) -> Tensor:
+        out = _ours(input, p, *DROPOUTS["dropout"], False) if train and 0 < p < 1 else None
+        return self.original(input, p, train) if out is None else out
