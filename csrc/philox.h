@@ -70,6 +70,12 @@ DX_INLINE Block philox_block(Key key, uint64_t block) {
   return {{c[0][0], c[0][1], c[0][2], c[0][3]}};
 }
 
+// The key that block 2^63 + n spells.
+DX_INLINE Key folded(Key key, uint64_t n) {
+  const Block block = philox_block(key, n | uint64_t(1) << 63);
+  return {block.word[0] | uint64_t(block.word[1]) << 32, block.word[2] | uint64_t(block.word[3]) << 32};
+}
+
 // An odd element's draw is its word with the halves swapped.
 template <class U>
 DX_INLINE U swap_halves(U word) {

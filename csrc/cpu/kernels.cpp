@@ -14,7 +14,7 @@
 
 namespace dx::DX_ISA {
 
-extern const CpuKernels kernels = {noise,           add_norm,  add_norm_backward, dropconnect, dropconnect_backward,
-                                   softmax_moments, attention, attention_backward};
+extern const CpuKernels kernels = {noise,           add_norm,        add_norm_backward, dropconnect, dropconnect_backward,
+                                   softmax_moments, softmax_summary, attention,         attention_backward};
 
 }  // namespace dx::DX_ISA

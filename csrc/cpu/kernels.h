@@ -16,6 +16,7 @@ struct CpuKernels {
   void (*dropconnect)(const Connections& call, Partials out, int threads);
   void (*dropconnect_backward)(const Connections& call, const ConnectionGradients& gradients, int threads);
   void (*softmax_moments)(const SoftmaxCall& call, int threads);
+  void (*softmax_summary)(const SummaryCall& call, int threads);
   void (*attention)(const AttentionCall& call, int threads);
   void (*attention_backward)(const AttentionCall& call, int threads);
 };

@@ -131,11 +131,17 @@ void dropconnect_backward(const Tensor& grad_out, const Connections& call, const
       [&](const CpuKernels& kernels, int threads) { kernels.dropconnect_backward(call, gradients, threads); });
 }
 
-void softmax_moments(py::handle logits_object, py::handle origin, py::handle sums, py::handle squares,
-                     py::handle entropy, py::handle votes, bool first) {
+void softmax_moments(py::handle logits_object, py::handle totals, bool first) {
   const Tensor logits(logits_object, "logits");
-  const SoftmaxCall call = read_softmax_call(logits, origin, sums, squares, entropy, votes, first);
+  const SoftmaxCall call = read_softmax_call(logits, totals, first);
   run(logits, logits.count(), [&](const CpuKernels& kernels, int threads) { kernels.softmax_moments(call, threads); });
+}
+
+void softmax_summary(py::handle mean_object, py::handle std, py::handle scores, py::handle totals, int64_t samples,
+                     bool classes_last) {
+  const Tensor mean(mean_object, "mean");
+  const SummaryCall call = read_summary_call(mean, std, scores, totals, samples, classes_last);
+  run(mean, 8 * mean.count(), [&](const CpuKernels& kernels, int threads) { kernels.softmax_summary(call, threads); });
 }
 
 template <bool IsBackward>
@@ -171,6 +177,7 @@ PYBIND11_MODULE(_cpu, m) {
   m.def("add_norm", dx::add_norm);
   m.def("add_norm_backward", dx::add_norm_backward);
   m.def("softmax_moments", dx::softmax_moments);
+  m.def("softmax_summary", dx::softmax_summary);
   m.def("attention", dx::attention<false>);
   m.def("attention_backward", dx::attention<true>);
 

@@ -117,6 +117,13 @@ constexpr int64_t kLogitsPerTile = 4096, kWidestTile = 256;
 inline void softmax_moments(const SoftmaxCall& call, int threads) {
   const int64_t width = greater(int64_t(1), lesser(kWidestTile, kLogitsPerTile / call.classes) / kLanes) * kLanes;
   const int64_t tiles = ceil_div(call.inner, width), logits = call.samples * call.outer * call.classes * call.inner;
+  if (call.first) {
+    const int64_t count = logits / call.samples;
+    __builtin_memset(call.sums, 0, count * sizeof(double));
+    __builtin_memset(call.squares, 0, count * sizeof(double));
+    __builtin_memset(call.entropy, 0, count / call.classes * sizeof(double));
+    __builtin_memset(call.votes, 0, count * sizeof(int32_t));
+  }
   parallel_for(call.outer * tiles, logits / kLogitsPerThread, threads, [&](int64_t begin, int64_t end) {
     float* scratch = new float[call.inner == 1 ? call.classes + kLanes : call.classes * width]();
     for (int64_t item = begin; item < end; ++item) {
@@ -128,6 +135,33 @@ inline void softmax_moments(const SoftmaxCall& call, int threads) {
       }
     }
     delete[] scratch;
+  });
+}
+
+// A NaN stays one.
+DX_INLINE double at_least_zero(double x) { return x < 0 ? 0 : x; }
+
+inline void softmax_summary(const SummaryCall& call, int threads) {
+  const int64_t positions = call.outer * call.inner;
+  const double samples = double(call.samples);
+  parallel_for(positions, 8 * positions * call.classes / kLogitsPerThread, threads, [&](int64_t begin, int64_t end) {
+    for (int64_t position = begin; position < end; ++position) {
+      const int64_t first = position / call.inner * call.classes * call.inner + position % call.inner;
+      double entropy = 0;
+      int32_t most = 0;
+      for (int64_t c = 0; c < call.classes; ++c) {
+        const int64_t at = first + c * call.inner, to = call.classes_last ? position * call.classes + c : at;
+        const double shift = call.sums[at] / samples, mean = call.origin[at] + shift;
+        call.mean[to] = float(mean);
+        call.std[to] = float(__builtin_sqrt(at_least_zero(call.squares[at] - call.sums[at] * shift) / (samples - 1)));
+        entropy -= mean <= 0 ? 0 : mean * __builtin_log(mean);
+        most = greater(most, call.votes[at]);
+      }
+      const double expected = call.entropy[position] / samples;
+      const double scores[] = {entropy, expected, at_least_zero(entropy - expected),
+                               entropy == entropy ? (samples - most) / samples : entropy};
+      for (int score = 0; score < 4; ++score) call.scores[score * positions + position] = float(scores[score]);
+    }
   });
 }
 

@@ -115,6 +115,8 @@ def _draw_on_gpu(index: int, generator: Generator | None) -> Key:
 _entry.set_up_keys(_new_scratch, _draw_on_gpu, _tensor_key)
 # ``ready_key(x, source, keeps)`` is the key of a plain call on ``x``, as csrc/entry/key_source.h describes.
 ready_key = _entry.ready_key
+# ``folded_key(seed, offset, n)`` is `fold_in` for a key by value.
+folded_key = _entry.folded_key
 # What `position_of` the device was before this thread's latest key was drawn there by value.
 last_position = _entry.last_position
 

@@ -6,7 +6,8 @@ needs it, every call goes through the dispatcher instead.
 
 import pkgutil
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from operator import attrgetter
 from types import CodeType
 from typing import Any, NoReturn
 
@@ -184,6 +185,10 @@ exclude_keys = find("torch._C:_ExcludeDispatchKeyGuard")
 force_keys = find("torch._C:_ForceDispatchKeyGuard")
 excluded_keys = find("torch._C:_dispatch_tls_local_exclude_set")
 state_outside_mode = find("torch._C:_RestorePythonTLSSnapshot")
+# A dispatch key above autograd and autocast, for which PyTorch itself has no kernels.
+SPARE_KEY = "TESTING_ONLY_GenericMode"
+parse_key = find("torch._C:_parse_dispatch_key")
+_operator_names = find("torch._C:_dispatch_get_all_op_names")
 _has_kernel = find("torch._C:_dispatch_has_kernel_for_dispatch_key")
 _make_subclass = find("torch:Tensor._make_subclass")
 _storage_users = find("torch._C:_storage_Use_Count")
@@ -231,6 +236,13 @@ def entry_of(op: Any) -> Callable[..., Any]:
     return getattr(op, "_op", op) if type(op) is OpOverload else op
 
 
+def aten_operators() -> Iterator[Any]:
+    for name in _operator_names():
+        if name.startswith("aten::"):
+            packet, _, overload = name.removeprefix("aten::").partition(".")
+            yield getattr(getattr(torch.ops.aten, packet), overload or "default")
+
+
 def has_kernel(op: Any, key: str) -> bool:
     try:
         return _has_kernel(op.name(), key)
@@ -263,7 +275,7 @@ def register_container(kind: type, flatten: Callable[..., Any], unflatten: Calla
 
 def onednn_weight(weight: Tensor) -> Tensor:
     """A linear layer's weight, packed for `onednn_linear`."""
-    return find_now("torch:ops.mkldnn._reorder_linear_weight")(weight, 1024)
+    return find_now("torch:ops.mkldnn._reorder_linear_weight")(weight.contiguous(), 1024)
 
 
 def onednn_linear(x: Tensor, packed: Tensor, bias: Tensor | None) -> Tensor:
@@ -281,6 +293,14 @@ FORWARD_HOOKS = "_forward_hooks", "_forward_pre_hooks"
 # A module hands each of its calls to the function in this attribute, if it has one.
 CALL_OVERRIDE = "_compiled_call_impl"
 MODULE_CALL = getattr(getattr(nn.Module, "_call_impl", None), "__code__", None)
+
+
+def tables_of(module: nn.Module) -> tuple[dict[str, Any], ...]:
+    """The dicts in which a module keeps its children, its parameters and its buffers."""
+    return module._modules, module._parameters, module._buffers
+
+
+version_of = attrgetter("_version")
 
 
 def children_of(module: nn.Module) -> dict[str, Any]:

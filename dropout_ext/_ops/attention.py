@@ -10,7 +10,8 @@ After those two comes the query's output before it is rounded. Backward reads th
 numbers that are made from it, and since the caller may edit the output in place.
 
 The kernels are called as ``attention(tensors, key, threshold, gain, causal, scale, sampled)``, with the tensors in the
-order of csrc/attention_call.h. Only the CPU has them. Elsewhere the operators work on a block of queries at a time.
+order of csrc/attention_call.h. Only the CPU has both. Triton has ``attention_alone``, for calls that need no backward.
+Without a kernel the operators work on a block of queries at a time.
 """
 
 import math
@@ -167,6 +168,8 @@ class Attention(Primitive):
         """With ``alone`` there will be no backward, so ``stats`` lacks the output."""
         options, rows, columns = Options(*rest), query.shape[:-1], 2 if alone else 2 + v.shape[-1]
         kernel = _kernel_for("attention", query, v, options)
+        if alone and not kernel and query.dim() <= 5 and query.itemsize <= 4 and max(k.shape[-1], v.shape[-1]) <= 256:
+            kernel = _kernel_for("attention_alone", query, v, options)
         empty_out = allocator(query, (*rows, v.shape[-1]), query.dtype, options.order)
         empty_stats = allocator(query, (*rows, columns), sum_dtype(query.dtype))
 

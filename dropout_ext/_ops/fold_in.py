@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .._core import stream
 from .._core.entry import check_storage
-from .._core.keys import check_key, checked_integer, make_key, moved
+from .._core.keys import check_key, checked_integer, folded_key, moved
 from .._core.plain import is_plain
 from .._core.primitive import Primitive, Run, batch_first
 from ..backends import kernel_for_keys
@@ -15,7 +15,7 @@ from ..backends import kernel_for_keys
 
 def _with_torch(key: Tensor, n: Tensor | int) -> Tensor:
     if key.is_cpu and key.dim() == 1:
-        return make_key(*stream.folded(*key.tolist(), int(n)), device="cpu")  # type: ignore[call-arg]
+        return torch.tensor(folded_key(*key.tolist(), int(n)), device="cpu")
     return torch.stack(stream.folded(key[..., 0], key[..., 1], moved(n, key.device).expand(key.shape[:-1])), -1)
 
 

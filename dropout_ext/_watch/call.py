@@ -66,6 +66,7 @@ class ModelCall:
     method: str = "forward"
     select: Callable[[Any], Any] = lambda output: output
     lists_sites: bool = False  # also those that are known to stay off, which may take another pass
+    is_prepared: bool = False  # the answers will serve other inputs too, so only a read that runs dropout gets True
 
     # The passes find these out.
     left_in_eval: set[str] | None = None  # the modules that an overridden ``train()`` leaves in eval mode
@@ -90,4 +91,5 @@ class Settings(NamedTuple):
     last: tuple[str, int] | None = None  # for sites="last": the site, and the index of its call
     batch_dims: Mapping[tuple, tuple[int, ...]] | None = None  # for consistent=True: where each mask repeats
     exported_keys: Tensor | None = None  # for export: a key for each mask
+    watches_only_randomness: bool = False  # for a larger batch: other operators run at their full speed
     expects_trial: bool = False  # if the model reads a flag, a later pass will probably be recorded instead

@@ -3,15 +3,22 @@
 import inspect
 import random
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 import torch
 
-from .._core import stream
-from .._core.keys import signed
+from .._core.keys import folded_key, signed
 from .operators import Operator, tensors_in
+
+
+def key_at(root: Sequence[int], path: tuple[int, ...], sample: int) -> list[int]:
+    """The key of a sample in the stream that ``root`` gives when these numbers are folded into it."""
+    seed, offset = root[0], root[1]
+    for n in path:
+        seed, offset = folded_key(seed, offset, n)
+    return [seed, signed(offset + sample)]
 
 
 class Stream(NamedTuple):
@@ -20,13 +27,15 @@ class Stream(NamedTuple):
     seed: int
     offset: int
     step: int = 1
+    # The numbers that were folded into the prediction's stream to give this one. None if it comes from the model's key.
+    path: tuple[int, ...] | None = ()
 
     def key(self, sample: int) -> list[int]:
         return [self.seed, signed(self.offset + sample * self.step)]
 
     def folded(self, n: int) -> "Stream":
-        seed, offset = stream.folded(self.seed, self.offset, n)
-        return Stream(signed(seed), signed(offset), self.step)
+        seed, offset = folded_key(self.seed, self.offset, n)
+        return Stream(seed, offset, self.step, None if self.path is None else (*self.path, n))
 
     def generator(self, sample: int, device: Any) -> torch.Generator:
         return torch.Generator(device).manual_seed(sum(self.key(sample)) % 2**64)

@@ -65,6 +65,11 @@ class ModelTensors:
             groups.setdefault(_memory_id(pair[0]), []).append(pair)
         return groups
 
+    @property
+    def level_for_unseen_writes(self) -> int:
+        """What a pass has to clone if nobody will watch it, after this one has shown what the model writes."""
+        return max([_BUFFERS, self._call.cloned_tensors, *map(self._level_of, self.clones)])
+
     def before_write(self, x: Tensor) -> bool:
         """For a tensor that is older than the pass. False if it is no part of the model."""
         if not (pairs := self._by_memory.get(_memory_id(x))):
@@ -143,7 +148,7 @@ class ModelCopy:
     """The model, the inputs and the function that picks the output, all copied for one sample."""
 
     def __init__(self, call: ModelCall, sample: int, is_exported: bool) -> None:
-        self.tensors, self.inputs = ModelTensors(call), list[Tensor]()
+        self.tensors, self.inputs = ModelTensors(call), dict[int, Tensor]()
         copier, generators = Copier(copies_modules=True), count()
 
         def own_generator(generator: torch.Generator) -> torch.Generator:
@@ -159,7 +164,7 @@ class ModelCopy:
         def own_input(x: Any) -> Any:
             if not isinstance(x, Tensor):
                 return own_generator(x)
-            self.inputs.append(new := copy_of_tensor(x.detach() if x.requires_grad else x))
+            new = self.inputs[id(x)] = copy_of_tensor(x.detach() if x.requires_grad else x)
             return new.requires_grad_() if x.requires_grad and not is_exported else new
 
         copier.add(call.model, own_state)

@@ -243,12 +243,12 @@ class Observer(Executor):
         if isinstance(source, Tensor):  # calls that the model gives one key share a mask, a new one for each sample
             if self.settings.exported_keys is not None:
                 raise RuntimeError(f"{visit.site} has a key of the model's own, whose value only Python can read")
-            return Stream(*source.tolist()).folded((stream.seed ^ stream.offset) % 2**63)
+            return Stream(*source.tolist(), path=None).folded((stream.seed ^ stream.offset) % 2**63)
         if source is not None and not is_default_generator(source):
             self.recorder.refuse(f"{visit.site} draws from a generator of the model's own")
             if self._is_real(visit):
                 seed, offset = torch_private.unobserved(lambda: draw_key_tensor(source.device, source).tolist())
-                return Stream(seed, offset, step=0)
+                return Stream(seed, offset, step=0, path=None)
         return stream.folded(visit.number)
 
     def _neutralise(self, out: Any, function: Callable[..., Any], off: dict[str, Any]) -> None:

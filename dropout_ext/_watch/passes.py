@@ -20,6 +20,7 @@ from .model_copy import ModelCopy, ModelTensors, RunAgain, TrainingFlags
 from .observer import Observer
 from .recorder import Recorder
 from .thread_state import ThreadState, mode_for, without_mode
+from .unwatched import unwatched, watched
 from .visits import Visit
 
 # Stands for whatever an overridden ``train()`` does besides setting flags.
@@ -132,6 +133,10 @@ class _Run:
         )
         raise self._refusal
 
+    def _at_model_level(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """For the observer's methods that the model's code calls, which expect their operators to be watched."""
+        return partial(watched, function) if self._settings.watches_only_randomness else function
+
     def _call_module(self, name: str, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if threading.get_ident() != self._thread:
             self._refusal = RuntimeError(f"{name} ran in another thread, where its dropout cannot be sampled")
@@ -141,9 +146,9 @@ class _Run:
         visits.stack.append((name, []))
         try:
             out = for_the_model(call, args, kwargs)
-            return (
-                out if not choice.insert or (p := choice.inserted_rate(name)) is None else self._observer.insert(out, p)
-            )
+            if choice.insert and (p := choice.inserted_rate(name)) is not None:
+                return self._at_model_level(self._observer.insert)(out, p)
+            return out
         finally:
             visits.stack.pop()
 
@@ -164,8 +169,9 @@ class _Run:
         call, copy, origins = self._call, self._copy, self._observer.origins
         for x in copy.tensors.clones:
             origins.claim(x, is_new=False).is_activation = x.dim() > 1
-        for x in copy.inputs:
+        for x in copy.inputs.values():
             origins.claim(x).is_activation = True
+        torch_private.unobserved(self._observer.recorder.take_inputs, copy.inputs)
         copy.inputs.clear()
         self._run_train_method()
         for name, module in copy.modules.items():
@@ -179,6 +185,8 @@ class _Run:
             if call.choice.rates and isinstance(module, nn.MultiheadAttention):  # with a rate of 0 it calls no dropout
                 module.dropout = call.choice.rate(f"{name}:dropout", module.dropout)
         method = torch_private.eager_call(copy.model) if call.method == "forward" else getattr(copy.model, call.method)
+        if self._settings.watches_only_randomness:
+            method = partial(unwatched, self._observer.thread_state, method)
         output = copy.select(for_the_model(method, copy.args, copy.kwargs))
         return without_mode(self._flattened, output)
 
@@ -202,7 +210,7 @@ class _Run:
         # Ctrl-C may interrupt the clean-up, so that runs twice.
         try:
             try:
-                function_observer.call = observer.function
+                function_observer.call = self._at_model_level(observer.function)
                 return state.watch(observer.mode, partial(self._forward, flags))
             finally:
                 clean_up()

@@ -25,6 +25,9 @@ class Recorder:
     def __init__(self, origins: Origins) -> None:
         self._origins = origins
 
+    def take_inputs(self, inputs: dict[int, Tensor]) -> None:
+        """Called before the model runs, with the copy of each input by the id of its original."""
+
     def reads_sampled(self, values: Iterable[Any]) -> bool:
         """Whether there is a stand-in among an operator's arguments."""
         return False

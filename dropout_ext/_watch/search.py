@@ -54,10 +54,20 @@ class Runner:
     def run(self, recorder: type[Recorder] = Recorder, **changes: Any) -> Pass:
         return _checked(self.attempt(self.settings(**changes), recorder))
 
-    def sample(self, index: int) -> Pass:
+    def on(self, call: ModelCall) -> "Runner":
+        """The same answers, for another call of the same model."""
+        call.left_in_eval, call.cloned_tensors = self.call.left_in_eval, self.call.cloned_tensors
+        return Runner(call, self.answers, self.eval_norms.copy(), self.seen.copy(), self.last)
+
+    def learn(self, other: "Runner") -> None:
+        """Takes over the answers that a runner from `on` has found since."""
+        if other.answers is not self.answers:
+            self.eval_norms, self.answers = self.eval_norms | other.eval_norms, self.answers | other.answers
+
+    def sample(self, index: int, recorder: type[Recorder] = Recorder, **changes: Any) -> Pass:
         """One sample from the model's own code. If its masks lead to reads that no pass has made, those are tried."""
         for _ in range(3):
-            result = self.run(sample=index)
+            result = self.run(recorder, sample=index, **changes)
             if not result.reads.keys() <= self.answers.keys():
                 _Search(self, self.settings(sample=index, real_sites={v.site for v in result.visits})).complete()
             elif self.call.choice.sites != "last" or self.last == (last := _last_of(result)):
@@ -174,7 +184,7 @@ class _Search:
             return base
         if not self._by_module:
             self._runner.eval_norms |= base.eval_norms
-            if not base.python_draws:
+            if not (base.python_draws or self._runner.call.is_prepared):
                 trial = self._try(base, lambda read: True, records=True)
                 if not (trial.fault or trial.result.python_draws):
                     return trial.result

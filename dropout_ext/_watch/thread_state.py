@@ -5,7 +5,8 @@ import sys
 import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
-from functools import cache, partial
+from functools import cache, partial, reduce
+from operator import or_
 from types import FrameType
 from typing import Any
 
@@ -83,9 +84,9 @@ class ThreadState:
         with private.below_autograd(), private.exclude_keys(torch.DispatchKeySet(torch.DispatchKey.ADInplaceOrView)):
             return with_mode(mode, function)
 
-    def with_autograd(self) -> AbstractContextManager:
-        """For the mode's handler: a context in which autograd records operators after all."""
-        return private.force_keys(*self._keys)
+    def with_autograd(self, *more: torch.DispatchKeySet) -> AbstractContextManager:
+        """A context with the dispatch keys from before the pass, so that autograd records and the mode sees nothing."""
+        return private.force_keys(reduce(or_, more, self._keys[0]), self._keys[1])
 
     def restore(self) -> None:
         while private.count_dispatch_modes() > self._modes:

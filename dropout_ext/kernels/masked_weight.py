@@ -31,7 +31,7 @@ def _masked(tile, key, first_output, first_column, columns):
 
 
 @triton.jit
-def _dot(a, b, sums, TF32: tl.constexpr):
+def dot(a, b, sums, TF32: tl.constexpr):
     """Unless TF32 is allowed, NVIDIA's tensor cores reach float32's precision in three passes."""
     if is_cuda():
         sums = tl.dot(a, b, sums, input_precision="tf32" if TF32 else "tf32x3")
@@ -86,7 +86,7 @@ def masked_matmul_kernel(
             weights = _masked(_load(weight, outputs, columns, first, own, STEP, TILE), key, first, own, columns)
         else:
             weights = _masked(_load(weight, outputs, columns, own, first, TILE, STEP), key, own, first, columns).T
-        sums = _dot(_load(x, rows, depth, 0, first, ROWS, STEP), weights, sums, TF32)
+        sums = dot(_load(x, rows, depth, 0, first, ROWS, STEP), weights, sums, TF32)
 
     sums *= gain
     if bias is not None:
@@ -117,7 +117,7 @@ def masked_outer_kernel(
     program, tiles = tl.program_id(0).to(tl.int64), (columns + TILE - 1) // TILE
     top, left = program // tiles * TILE, program % tiles * TILE
     grads, values = _load(grad_out, rows, outputs, 0, top, ROWS, TILE), _load(x, rows, columns, 0, left, ROWS, TILE)
-    sums = _dot(grads.T, values, tl.zeros((TILE, TILE), tl.float32), TF32) * gain
+    sums = dot(grads.T, values, tl.zeros((TILE, TILE), tl.float32), TF32) * gain
     pointers, live = _tile(out, outputs, columns, top, left, TILE, TILE)
     tl.store(pointers, _masked(sums.to(out.dtype.element_ty), (seed, offset, threshold), top, left, columns), live)
 

@@ -1,6 +1,7 @@
 """Softmax, entropy, votes and moments of logits of shape (samples, outer, classes, inner), in Triton.
 
 The first kernel reduces over the classes and the second over the samples, so the probabilities never reach memory.
+The third turns the sums into the results.
 """
 
 import torch
@@ -12,7 +13,7 @@ from .launcher import cdiv, next_power_of_2, start
 
 # Only the inner sizes and strides decide how loads coalesce; specialising on the rest would only recompile.
 _SIZES = ["samples", "outer", "classes", "sample_stride", "outer_stride"]
-_PARTS = ["logits", "scales"]
+_PARTS = ["logits", "scales", "entropies"]
 # Eight logits for each of 128 threads.
 _TILE = 1024
 # Where positions are neighbours in memory, a warp reads along them.
@@ -20,13 +21,13 @@ _CLASSES_ACROSS_POSITIONS = 8
 _SAMPLES = 8
 
 
-@triton.jit(do_not_specialize=_SIZES, do_not_specialize_on_alignment=[*_PARTS, "entropies"])
+@triton.jit(do_not_specialize=_SIZES, do_not_specialize_on_alignment=_PARTS)
 def softmax_kernel(
     logits,
     tops,
     scales,
     entropies,
-    votes,
+    winners,
     samples,
     outer,
     classes,
@@ -68,7 +69,7 @@ def softmax_kernel(
     tl.store(tops + row, top, live)
     tl.store(scales + row, 1 / total, live)
     tl.store(entropies + row, tl.log(total) - weighted / total, live)
-    tl.atomic_add(votes + (group * classes + winner) * inner + position, 1, live, sem="relaxed")
+    tl.store(winners + row, winner.to(tl.int32), live)
 
 
 @triton.jit
@@ -82,9 +83,13 @@ def moments_kernel(
     logits,
     tops,
     scales,
+    entropies,
+    winners,
     origin,
     sums,
     squares,
+    entropy,
+    votes,
     first,
     samples,
     outer,
@@ -110,6 +115,7 @@ def moments_kernel(
         centre = tl.load(origin + element, live, 0.0)
 
     total, square = tl.zeros((ELEMENTS,), tl.float64), tl.zeros((ELEMENTS,), tl.float64)
+    doubt, wins = tl.zeros((ELEMENTS,), tl.float64), tl.zeros((ELEMENTS,), tl.int32)
     done = tl.zeros((), tl.int64)
     while done < samples:
         sample = done + tl.arange(0, SAMPLES)[:, None]
@@ -118,9 +124,20 @@ def moments_kernel(
         deviation = tl.where(wanted, values - centre[None, :], 0.0)
         total += tl.sum(deviation, 0).to(tl.float64)
         square += tl.sum(deviation * deviation, 0).to(tl.float64)
+        doubt += tl.sum(tl.load(entropies + rows, wanted & (index == 0)[None, :], 0.0).to(tl.float64), 0)
+        wins += tl.sum((tl.load(winners + rows, wanted, -1) == index[None, :]).to(tl.int32), 0)
         done += SAMPLES
-    tl.store(sums + element, tl.load(sums + element, live, 0.0) + total, live)
-    tl.store(squares + element, tl.load(squares + element, live, 0.0) + square, live)
+    _add(sums + element, total, live, first)
+    _add(squares + element, square, live, first)
+    _add(entropy + row, doubt, live & (index == 0), first)
+    _add(votes + element, wins, live, first)
+
+
+@triton.jit
+def _add(totals, more, live, first):
+    if first == 0:
+        more += tl.load(totals, live, 0)
+    tl.store(totals, more, live)
 
 
 @triton.jit
@@ -128,19 +145,67 @@ def _probabilities(logits, tops, scales, live):
     return tl.exp(tl.load(logits, live, 0.0) - tl.load(tops, live, 0.0)) * tl.load(scales, live, 0.0)
 
 
-def softmax_moments(
-    logits: Tensor, origin: Tensor, sums: Tensor, squares: Tensor, entropy: Tensor, votes: Tensor, first: bool
-) -> None:
+@triton.jit(do_not_specialize=["samples", "positions", "classes", "classes_last"])
+def summary_kernel(
+    means,
+    stds,
+    scores,
+    origin,
+    sums,
+    squares,
+    entropies,
+    votes,
+    samples,
+    positions,
+    classes,
+    inner,
+    classes_last,
+    ROWS: tl.constexpr,
+    CLASSES: tl.constexpr,
+):
+    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    live, starts, count = row < positions, row // inner * classes * inner + row % inner, samples.to(tl.float64)
+    entropy, most = tl.zeros((ROWS,), tl.float64), tl.zeros((ROWS,), tl.int32)
+    first = tl.zeros((), tl.int64)
+    while first < classes:
+        index = first + tl.arange(0, CLASSES)[None, :]
+        wanted, at = live[:, None] & (index < classes), starts[:, None] + index * inner
+        to = tl.where(classes_last != 0, row[:, None] * classes + index, at)
+        total = tl.load(sums + at, wanted, 0.0)
+        mean = tl.load(origin + at, wanted, 0.0) + total / count
+        variance = (tl.load(squares + at, wanted, 0.0) - total * total / count) / (count - 1)
+        tl.store(means + to, mean.to(tl.float32), wanted)
+        tl.store(stds + to, tl.sqrt(tl.where(variance < 0, 0.0, variance)).to(tl.float32), wanted)
+        entropy -= tl.sum(mean * tl.log(tl.where(mean <= 0, 1.0, mean)), 1)
+        most = tl.maximum(most, tl.max(tl.load(votes + at, wanted, 0), 1))
+        first += CLASSES
+    expected, step = tl.load(entropies + row, live, 0.0) / count, positions.to(tl.int64)
+    tl.store(scores + row, entropy.to(tl.float32), live)
+    tl.store(scores + step + row, expected.to(tl.float32), live)
+    tl.store(scores + 2 * step + row, tl.where(entropy < expected, 0.0, entropy - expected).to(tl.float32), live)
+    tl.store(
+        scores + 3 * step + row, tl.where(entropy == entropy, (count - most) / count, entropy).to(tl.float32), live
+    )
+
+
+def _tile_for(classes: int, class_stride: int) -> dict[str, int]:
+    width = min(next_power_of_2(classes), _TILE if class_stride == 1 else _CLASSES_ACROSS_POSITIONS)
+    return {"ROWS": _TILE // max(width, _CLASSES_ACROSS_POSITIONS), "CLASSES": width}
+
+
+def softmax_moments(logits: Tensor, totals: tuple[Tensor, ...], first: bool) -> None:
     samples, outer, classes, inner = logits.shape
-    tops, scales, entropies = logits.new_empty(3, samples, outer, inner)
-    geometry = *logits.shape, *logits.stride()
+    rows, tile = samples * outer * inner, _tile_for(classes, logits.stride(2))
+    tensors = logits, *logits.new_empty(3, rows), logits.new_empty(rows, dtype=torch.int32)
+    geometry, elements = (*logits.shape, *logits.stride()), _TILE // _SAMPLES
+    start(softmax_kernel, cdiv(rows, tile["ROWS"]), tensors, *geometry, **tile)
+    programs = cdiv(outer * classes * inner, elements)
+    start(moments_kernel, programs, (*tensors, *totals), int(first), *geometry, SAMPLES=_SAMPLES, ELEMENTS=elements)
 
-    width = min(next_power_of_2(classes), _TILE if logits.stride(2) == 1 else _CLASSES_ACROSS_POSITIONS)
-    rows = _TILE // max(width, _CLASSES_ACROSS_POSITIONS)
-    tensors = logits, tops, scales, entropies, votes
-    start(softmax_kernel, cdiv(tops.numel(), rows), tensors, *geometry, ROWS=rows, CLASSES=width)
-    entropy.add_(entropies.sum(0, dtype=torch.float64))
 
-    elements = _TILE // _SAMPLES
-    programs, totals = cdiv(sums.numel(), elements), (logits, tops, scales, origin, sums, squares)
-    start(moments_kernel, programs, totals, int(first), *geometry, SAMPLES=_SAMPLES, ELEMENTS=elements)
+def softmax_summary(
+    mean: Tensor, std: Tensor, scores: Tensor, totals: tuple[Tensor, ...], samples: int, classes_last: bool
+) -> None:
+    outer, classes, inner = totals[0].shape
+    tile, sizes = _tile_for(classes, inner), (samples, outer * inner, classes, inner, int(classes_last))
+    start(summary_kernel, cdiv(outer * inner, tile["ROWS"]), (mean, std, scores, *totals), *sizes, **tile)

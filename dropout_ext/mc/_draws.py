@@ -1,29 +1,26 @@
 """Draws the samples of one call: from the record of a pass if that is safe, and else from the model itself."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import cached_property
 from math import ceil, log, log1p
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from .._watch import ModelCall, Pass, Runner, Visit, map_inputs, search, tensors_among
-from ._replay.batching import Diverged, Slot
-from ._replay.recorder import Recorder
+from .._watch import ModelCall, Pass, Runner, Visit, map_inputs, search
+from ._larger_batch import examples_in, run_as_batch, samples_a_batch
+from ._replay.batching import Diverged
+from ._replay.optimiser import Weights
+from ._replay.recorder import InputRecorder, Recorder
 from ._replay.replay import Replay
 
+type Keeper = Callable[[InputRecorder], Replay] | None
+
 # Noise that changes every element a little, so that no outcome is rare.
-_SMOOTH = (
-    "gaussian_noise",
-    "gaussian_dropout",
-    "uniform_dropout",
-    "randn",
-    "randn_like",
-    "normal",
-    "normal_",
-)
+_SMOOTH = "gaussian_noise", "gaussian_dropout", "uniform_dropout", "randn", "randn_like", "normal", "normal_"
 _LEAST_SAMPLES, _CHANCE_OF_A_MISS = 32, 1e-3
 
 
@@ -33,25 +30,90 @@ class Chunk(NamedTuple):
     source: Pass  # has the structure of the output, and the rest of its leaves
 
 
+class Options(NamedTuple):
+    samples: int
+    chunk_size: int | None = None
+    consistent: bool = False
+    batch_dim: int | None = None
+
+
 class Draws:
-    def __init__(self, call: ModelCall, chunk_size: int | None = None, consistent: bool = False) -> None:
-        self.runner, self.first = search(call) if consistent else search(call, Recorder)
-        if consistent:
+    """It takes the quickest of three ways that is safe: a replay, one larger batch, or the loop."""
+
+    run_replay: Callable[[int, int], list[Tensor]]
+    why_watched: str | None = None  # for a prepared predictor that can keep no record of the call
+
+    def __init__(self, call: ModelCall, options: Options, known: Runner | None = None, keeps: Keeper = None) -> None:
+        """``known`` has the answers of an earlier search. ``keeps`` turns a record into one for other inputs too."""
+        self.call, self.options, self.has_logits = call, options, set[int]()  # the outputs that have shown to be logits
+        recorder = InputRecorder if keeps else Recorder
+        wanted = () if options.consistent else (recorder,)
+        if known is None:
+            self.runner, self.first = search(call, *wanted)
+        else:
+            self.runner = known.on(call)
+            self.first = self.runner.sample(0, *wanted)
+            known.learn(self.runner)
+        if options.consistent:
             self.runner.batch_dims = self._batch_dims_of_masks()
-            self.first = self.runner.run(Recorder)
-        recorder = self.first.recorder
-        self.why_looped = self.first.python_draws or self.runner.why_unrecorded or recorder.refusal
-        self.replay = None if self.why_looped else Replay(recorder.steps, recorder.outputs)
-        self.chunk_size = 1
-        if self.replay and self.first.outputs:
-            self.chunk_size = chunk_size or self.replay.chunk_size(self.first.outputs[0].device)
+            self.first = self.runner.run(recorder)
+        self.first_runner, record = self.runner, self.first.recorder
+        self.why_not_replayed = self.first.python_draws or self.runner.why_unrecorded or record.refusal
+        self.replay: Replay | None = None
+        if self.why_not_replayed:
+            self._give_up_replay(self.why_not_replayed)
+            return
+        self.replay = keeps(record) if keeps else Replay(record.steps, record.outputs, Weights(options.samples))
+        self.run_replay, device = self.replay.run, next((x.device for x in self.first.outputs), None)
+        self.chunk_size = options.chunk_size or (self.replay.chunk_size(device) if device else 1)
+        # A replay might have to be given up halfway, or would run a quantised layer for each sample.
+        for step in self.replay.steps if self.may_be_one_batch else ():
+            if step.seen or getattr(step.op, "namespace", None) == "quantized":
+                what = f"its Python reads a sampled value{step.line}" if step.seen else f"it calls {step.name}"
+                self._give_up_replay(what)
+                break
+
+    @cached_property
+    def runner(self) -> Runner:
+        runner = self.first_runner.on(self.call)
+        runner.batch_dims = self.first_runner.batch_dims
+        return runner
+
+    def on(self, call: ModelCall, run_replay: Callable[[int, int], list[Tensor]] | None = None) -> "Draws":
+        """The same way for another call, without watching the model."""
+        other = object.__new__(Draws)
+        vars(other).update(vars(self), call=call, run_replay=run_replay)
+        del other.runner
+        if run_replay is None:
+            other._give_up_replay(self.why_not_replayed)
+        return other
+
+    def forget_record(self) -> None:
+        """Lets go of the tensors in the recorder and in the call, so that `nbytes` is all that is held."""
+        self.first, self.call = replace(self.first, recorder=None), replace(self.call, args=(), kwargs={})
+        self.runner.call = self.call
+
+    @property
+    def nbytes(self) -> int:
+        return sum(x.nbytes for x in (*self.first.outputs, *self.first.tensors.clones))
+
+    @property
+    def may_be_one_batch(self) -> bool:
+        return self.options.batch_dim is not None and not self.options.consistent
+
+    def _give_up_replay(self, reason: str) -> None:
+        self.why_not_replayed, self.chunk_size = reason, 1
+        if self.may_be_one_batch:
+            self.chunk_size = self.options.chunk_size or samples_a_batch(self.call)
+            self.call.cloned_tensors = self.first_runner.call.cloned_tensors = (
+                self.first.tensors.level_for_unseen_writes
+            )
 
     def is_random(self) -> bool:
         """False if the output cannot differ between samples."""
-        first = self.first
         if self.replay is None:
-            return first.python_draws is not None or any(v.is_on or v.rate is None for v in first.visits)
-        return self.replay.python_sees_samples or any(isinstance(x, Slot) for x in first.recorder.outputs)
+            return self.first.python_draws is not None or any(v.is_on or v.rate is None for v in self.first.visits)
+        return self.replay.is_random
 
     def reaches_output(self, visits: Sequence[Visit]) -> bool:
         """True also where that is not known."""
@@ -68,34 +130,31 @@ class Draws:
     def chunks(self, samples: range) -> Iterator[Chunk]:
         done = samples.start
         while done < samples.stop:
-            count = min(self.chunk_size, samples.stop - done)
-            outputs = None if self.why_looped else self._replayed(done, count)
-            if outputs is None:
-                source = self.runner.sample(done)
-                chunk = Chunk([x.unsqueeze(0) for x in source.outputs], 1, source)
-            else:
-                chunk = Chunk(outputs, count, self.first)
-            del outputs
+            chunk = self._chunk(done, samples.stop - done)
             done += chunk.count_
             yield chunk
             del chunk
 
-    def _replayed(self, first: int, count: int) -> list[Tensor] | None:
-        """None if the record will not do. Earlier chunks still stand, since both ways give the same samples."""
-        assert self.replay is not None
-        try:
-            return self.replay.run(first, count)
-        except Diverged as reason:
-            self.why_looped = str(reason)
-            return None
+    def _chunk(self, first: int, most: int) -> Chunk:
+        if not self.why_not_replayed:
+            try:
+                return Chunk(self.run_replay(first, count := min(self.chunk_size, most)), count, self.first)
+            except Diverged as reason:  # earlier chunks still stand
+                self._give_up_replay(str(reason))
+        if self.may_be_one_batch:
+            count = min(self.chunk_size, most)
+            outputs, source = run_as_batch(self.runner, self.options.batch_dim or 0, first, count)
+        else:
+            source, count = self.runner.sample(first), 1
+            outputs = [x.unsqueeze(0) for x in source.outputs]
+        self.first_runner.learn(self.runner)
+        return Chunk(outputs, count, source)
 
     def examples(self) -> int | None:
-        """The size of the batch, which lies along dimension 0 of the first input."""
-        call = self.runner.call
-        return next((len(x) for x in tensors_among((call.args, call.kwargs)) if x.dim()), None)
+        return examples_in(self.call, self.options.batch_dim or 0)
 
     def on_inputs(self, args: tuple, kwargs: dict[str, Any]) -> Runner:
-        return replace(self.runner, call=replace(self.runner.call, args=args, kwargs=kwargs))
+        return replace(self.runner, call=replace(self.call, args=args, kwargs=kwargs))
 
     def own_draws(self) -> dict[tuple, torch.Size]:
         """The shape of each draw that the model's own code makes."""
@@ -104,8 +163,8 @@ class Draws:
 
     def on_one_example(self, purpose: str) -> Pass:
         """A pass on the first example alone, whose shapes show where the batch lies in each tensor."""
-        call, examples = self.runner.call, self.examples()
-        args, kwargs = map_inputs((call.args, call.kwargs), lambda x: x[:1] if x.shape[:1] == (examples,) else x)
+        inputs, dim, size = (self.call.args, self.call.kwargs), self.options.batch_dim or 0, (self.examples(),)
+        args, kwargs = map_inputs(inputs, lambda x: x.narrow(dim, 0, 1) if x.shape[dim : dim + 1] == size else x)
         try:
             return replace(self.on_inputs(args, kwargs), batch_dims=None).run()
         except Exception as error:

@@ -38,13 +38,26 @@ def sites_of(draws: Draws) -> tuple[Site, ...]:
     return tuple(sites)
 
 
+def why_not_random(draws: Draws) -> str:
+    remedy = "Add dropout with insert={'a module': 0.1}, or raise a rate of 0 with rates={'*': 0.1}"
+    if error := draws.runner.error_in_training:
+        return f"cannot tell whether training turns on any dropout: the model then {error}"
+    if not (sites := sites_of(draws)):
+        return f"no dropout runs in this model on these inputs, even in train mode. {remedy}"
+    states = "; ".join(f"{site.name}: {site.note}" for site in sites[:8]) + ("; ..." if sites[8:] else "")
+    return f"no dropout changes the output, so every sample would be the same ({states}). {remedy}"
+
+
 def batching_of(draws: Draws) -> str:
     if not draws.is_random():
         return "No site changes the output, so there is nothing to sample."
-    if draws.why_looped or draws.replay is None:
-        return f"The whole model runs once a sample, because {draws.why_looped}."
+    if draws.why_not_replayed or draws.replay is None:
+        if draws.may_be_one_batch:
+            return f"Up to {draws.chunk_size} samples run as one larger batch, because {draws.why_not_replayed}."
+        return f"The whole model runs once a sample, because {draws.why_not_replayed}."
     steps, looped = draws.replay.operators, sorted(draws.replay.looped)
     text = f"The model runs once. {steps} operators depend on a mask and run in chunks of {draws.chunk_size}."
+    text += f" It is watched in every call, because {draws.why_watched}." if draws.why_watched else ""
     return f"{text} Within a chunk, these run once a sample: {', '.join(looped)}." if looped else text
 
 

@@ -77,7 +77,7 @@ def exported(
     quantiles: Sequence[float] | None,
 ) -> ExportedPredictor:
     call, first = draws.runner.call, draws.first
-    reason = draws.why_looped or (
+    reason = draws.why_not_replayed or (
         draws.replay and draws.replay.python_sees_samples and "its Python reads sampled values"
     )
     if reason or first.tensors.has_changed:
@@ -107,7 +107,7 @@ def exported(
         chunks = [run(keys, *tensors) for keys in (key + steps).split(chunk_size or samples)]
         summaries = {}
         for (name, head), parts in zip(heads.items(), zip(*chunks, strict=True), strict=True):
-            statistics = Statistics(head, parts[0][0], differentiable=True)
+            statistics = Statistics(head, parts[0], differentiable=True)
             for part in parts:
                 statistics.add(part)
             summaries[name] = with_samples(statistics.result(samples), torch.cat(parts), head, quantiles, False)

@@ -4,13 +4,14 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
 
 from .._core.torch_private import pytree
 from ._draws import Draws, batch_dims
 from ._prediction import Prediction, combined
 
-_MOVABLE = Tensor, nn.utils.rnn.PackedSequence
+_MOVABLE = Tensor, PackedSequence
 
 
 class Part(NamedTuple):
@@ -22,7 +23,7 @@ class Part(NamedTuple):
 
 
 def model_inputs(batch: Any) -> Any:
-    return batch[0] if type(batch) in (tuple, list) else batch
+    return batch[0] if isinstance(batch, (tuple, list)) and not isinstance(batch, PackedSequence) else batch
 
 
 def as_arguments(inputs: Any, device: torch.device) -> tuple[tuple, dict[str, Any]]:

@@ -27,7 +27,11 @@ def selected(output: Any, selector: Selector | Mapping[str, Selector]) -> Any:
         raise ValueError(f"output={selector!r} is not in the model's output, {_described(output)}") from None
 
 
-def one_tensor(output: Any, selector: Selector) -> Tensor:
+def to_summarise(output: Any, selector: Selector | Mapping[str, Selector]) -> list[Tensor]:
+    return [_one_tensor(output, own) for own in (selector.values() if isinstance(selector, Mapping) else [selector])]
+
+
+def _one_tensor(output: Any, selector: Selector) -> Tensor:
     """What the selector picks, or else the logits, or else the only floating-point tensor."""
     output = selected(output, selector)
     if not isinstance(output, Tensor):

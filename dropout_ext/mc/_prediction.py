@@ -113,5 +113,6 @@ def _unflatten(tensors: Any, context: Any) -> Prediction:
     return Prediction(samples if kept is None else kept, mean, std, tuple(rest[:scores]), quantiles, standard_error)
 
 
-# So that an exported module can return it.
+# So that `torch.load` takes a saved one, and an exported module can return one.
+torch.serialization.add_safe_globals([Prediction])
 register_container(Prediction, _flatten, _unflatten, "dropout_ext.Prediction")

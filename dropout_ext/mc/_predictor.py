@@ -1,31 +1,33 @@
 """The public face of Monte Carlo dropout."""
 
+import copy
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from functools import partial
-from itertools import chain
-from typing import TYPE_CHECKING, Any
+from itertools import chain, islice, starmap
+from typing import TYPE_CHECKING, Any, Self
 
 import torch
 from torch import Tensor, nn
 
 from .._core.checks import check_count
-from .._core.keys import draw_key_tensor, make_key
+from .._core.keys import draw_key_tensor, make_key, signed
 from .._watch import Choice, ModelCall, Stream, tensors_among, unwrapped
 from . import _collect, _loader, _options
-from ._draws import Chunk, Draws
-from ._explanation import Explanation, batching_of, sites_of
-from ._outputs import Selector, one_tensor, selected
+from ._draws import Chunk, Draws, Options
+from ._explanation import Explanation, batching_of, sites_of, why_not_random
+from ._outputs import Selector, selected, to_summarise
 from ._prediction import Prediction
+from ._prepared import Prepared
 from ._ranks import ALONE, Ranks, fingerprint
 from ._statistics import Head, Statistics, ValueCheck, with_samples
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
 
-_SAMPLES_TO_EXPLAIN = 16
+_SAMPLES_TO_EXPLAIN, _CPU = 16, torch.device("cpu")
 # Whatever these make is taken to be logits, unless it sums to 1.
 _LINEAR_LAYERS = ("linear", "addmm", "mm", "bmm", "matmul", "einsum", "conv1d", "conv2d", "conv3d", "batch_norm")
 
@@ -47,6 +49,8 @@ class MCPredictor:
         insert: Adds dropout at these rates after the modules with these names.
         stochastic_depth: Whether to sample stochastic depth too.
         consistent: Whether each sample uses one mask for all examples and batches, as `batch_bald` needs.
+        batch_dim: Says that the inputs and outputs have their examples along this dimension, and that no example
+            affects another. A model that would run once a sample then runs on one larger batch.
         method: The model's method to call, such as ``"generate"``.
         output: An index, name or function that picks from the model's output. By default its ``logits``, or its
             only floating-point tensor. A dict of those gives a dict of results from one set of samples, and
@@ -65,6 +69,10 @@ class MCPredictor:
         (torch.Size([4, 3]), torch.Size([4]))
     """
 
+    # A predictor that an earlier release has pickled lacks these.
+    _batch_dim: int | None = None
+    _prepared: Prepared | None = None
+
     def __init__(
         self,
         model: nn.Module,
@@ -78,6 +86,7 @@ class MCPredictor:
         insert: Mapping[str, float] | None = None,
         stochastic_depth: bool = False,
         consistent: bool = False,
+        batch_dim: int | None = None,
         method: str = "forward",
         output: Selector | Mapping[str, Selector] = None,
         class_dim: int | Mapping[str, int] | None = None,
@@ -91,6 +100,8 @@ class MCPredictor:
         check_count("samples", samples, 2)
         if chunk_size is not None:
             check_count("chunk_size", chunk_size, 1)
+        if batch_dim is not None:
+            check_count("batch_dim", batch_dim, 0)
         if seed is not None:
             make_key(seed)
         if not (isinstance(method, str) and callable(getattr(unwrapped(model), method, None))):
@@ -105,7 +116,7 @@ class MCPredictor:
         self.model, self.samples, self.seed, self.chunk_size = model, samples, seed, chunk_size
         self._choice = Choice(_options.checked_sites(sites), stochastic_depth, rates, insert)
         self._heads, self._output = _options.checked_heads(output, task, class_dim, probabilities), output
-        self._consistent, self._method = consistent, method
+        self._consistent, self._method, self._batch_dim = consistent, method, batch_dim
         self._quantiles, self._tolerance = _options.checked_quantiles(quantiles), tolerance
         self._ranks = Ranks(group)
 
@@ -118,9 +129,22 @@ class MCPredictor:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """A `Prediction` for these inputs, or a dict of them if ``output`` is one."""
-        draws = self._draws(args, kwargs, self._summarised, self._stream(), self._ranks)
-        results = self._predict(draws, self._ranks)
+        results = self._predict(self._draws(args, kwargs, self._stream(), self._ranks), self._ranks)
         return results.get(None, results)
+
+    def prepare(self) -> Self:
+        """A predictor with the same samples that watches the model once for each shape of input, not in every call.
+
+        It is for a model that has stopped changing. It notices a module, parameter or buffer that is replaced or
+        written, unless that is done through ``.data``. After any other change, call `prepare` again.
+
+        Example:
+            >>> fast = dx.MCPredictor(torch.nn.Dropout(), task="regression").prepare()
+            >>> results = [fast(row) for row in torch.randn(5, 8)]
+        """
+        prepared = copy.copy(self)
+        prepared._prepared = Prepared()
+        return prepared
 
     def sample(self, /, *args: Any, **kwargs: Any) -> Any:
         """The raw draws: the model's output, or what ``output`` picks, with a leading dimension of samples.
@@ -129,22 +153,23 @@ class MCPredictor:
         each sample. Objects other than tensors, arrays, numbers, strings and containers of those become None.
         """
         ranks = self._ranks
-        chunks: Iterable[Chunk] = self._raw_draws(args, kwargs).chunks(ranks.share(self.samples))
+        chunks: Iterable[Chunk] = self._raw_chunks(args, kwargs)
         return _collect.collected(
             _collect.from_all_ranks(chunks, ranks.gathered) if ranks.size > 1 else chunks, self.samples
         )
 
     def chunks(self, /, *args: Any, **kwargs: Any) -> Iterator[Any]:
         """The draws of `sample`, a chunk at a time, for statistics of your own. In a group, a rank gets its share."""
-        return map(_collect.as_output, self._raw_draws(args, kwargs).chunks(self._ranks.share(self.samples)))
+        return map(_collect.as_output, self._raw_chunks(args, kwargs))
 
     def explain(self, /, *args: Any, **kwargs: Any) -> Explanation:
         """Each site with its rate and state, and how a call with these inputs is batched. It draws a few samples."""
-        call = self._call(args, kwargs, partial(selected, selector=self._output), Stream(self.seed or 0, 0))
-        draws = Draws(replace(call, lists_sites=True), self.chunk_size, self._consistent)
-        for _ in draws.chunks(range(_SAMPLES_TO_EXPLAIN if draws.is_random() else 0)):
-            pass
-        return Explanation(sites_of(draws), None if draws.why_looped else draws.chunk_size, batching_of(draws))
+        call = self._call(args, kwargs, Stream(*make_key(self.seed or 0, device="cpu").tolist()), is_raw=True)
+        call.lists_sites = True
+        draws = Prepared().draws(call, self._sampling, "") if self._prepared else Draws(call, self._sampling)
+        deque(draws.chunks(range(_SAMPLES_TO_EXPLAIN if draws.is_random() else 0)), maxlen=0)
+        is_looped = draws.why_not_replayed and not draws.may_be_one_batch
+        return Explanation(sites_of(draws), None if is_looped else draws.chunk_size, batching_of(draws))
 
     def export(self, /, *example_args: Any, **example_kwargs: Any) -> nn.Module:
         """A plain module that gives this predictor's result, for inputs of these shapes and any batch size.
@@ -157,7 +182,7 @@ class MCPredictor:
 
         if self._tolerance is not None or self._consistent:
             raise ValueError("an exported module draws a fixed number of fresh masks: drop tolerance= and consistent=")
-        draws = self._draws(example_args, example_kwargs, self._summarised, Stream(0, 0), ALONE)
+        draws = self._draws(example_args, example_kwargs, Stream(0, 0), ALONE)
         self._predict(draws, ALONE)  # for its checks of the output, which the module cannot make
         return exported(draws, self._heads, self.samples, self.chunk_size, self._quantiles)
 
@@ -182,26 +207,15 @@ class MCPredictor:
         """
         if split not in ("batches", "samples"):
             raise ValueError(f"split has to be 'batches' or 'samples', but got {split!r}")
-        if keep_samples and self._tolerance is not None:
-            raise ValueError("keep_samples needs equally many samples of each batch, so it cannot go with tolerance=")
-        ranks, stream = self._ranks, self._stream()
+        ranks, own, digests = self._ranks, {}, []
         dealers, helpers = (ranks, ALONE) if split == "batches" else (ALONE, ranks)
-        device = next(chain(self.model.parameters(), self.model.buffers()), torch.empty(0)).device
-        own, digests, shapes = {}, [], {}
+        predict = self._for_batches(keep_samples, helpers)
         for index, batch in enumerate(_loader.with_progress(loader, progress and ranks.rank == 0)):
             chosen = inputs(batch)
             if dealers.size > 1:
                 digests.append(fingerprint(chosen))
             if index % dealers.size == dealers.rank:
-                masks = stream if self._consistent else stream.folded(index)
-                draws = self._draws(*_loader.as_arguments(chosen, device), self._summarised, masks, helpers)
-                for place, shape in draws.own_draws().items() if self._consistent else ():
-                    if shapes.setdefault(place, shape) != shape:
-                        raise ValueError(
-                            f"consistent=True cannot give all batches the same noise at {place[0]}, where the model "
-                            f"draws {tuple(shapes[place])} numbers for one batch and {tuple(shape)} for another"
-                        )
-                own[index] = self._parts(draws, self._predict(draws, helpers, keep_samples))
+                own[index] = self._parts(*predict(index, chosen))
         dealers.check_same(digests, "batches, in the same order")
         parts = {index: part for share in dealers.gathered(own) for index, part in share.items()}
         if not parts:
@@ -209,48 +223,92 @@ class MCPredictor:
         results = {name: _loader.joined([parts[index][name] for index in sorted(parts)]) for name in self._heads}
         return results.get(None, results)
 
+    def iterate(
+        self,
+        loader: Iterable,
+        start: int = 0,
+        *,
+        inputs: Callable[[Any], Any] = _loader.model_inputs,
+        keep_samples: bool = False,
+        progress: bool = False,
+    ) -> Iterator[Any]:
+        """The results of `predict_loader`, one for each batch, on the CPU. It holds none of the earlier ones.
+
+        Args:
+            start: The number of the first batch to predict. Earlier ones are read and passed over. With a seed, each
+                batch gets the result that it has in a run from the beginning.
+
+        In a group, the ranks split the samples of each batch.
+
+        Example:
+            >>> mc = dx.MCPredictor(torch.nn.Dropout(), task="regression", seed=0).prepare()
+            >>> highest = max(result.std.max() for result in mc.iterate(torch.randn(100, 8).split(32)))
+        """
+        check_count("start", start, 0)
+        predict = self._for_batches(keep_samples, self._ranks)
+
+        def result_of(index: int, batch: Any) -> Any:
+            results = {name: result.to("cpu") for name, result in predict(index, inputs(batch))[1].items()}
+            return results.get(None, results)
+
+        batches = enumerate(_loader.with_progress(loader, progress and self._ranks.rank == 0))
+        return starmap(result_of, islice(batches, start, None))
+
+    def _for_batches(self, keep_samples: bool, ranks: Ranks) -> Callable[[int, Any], tuple[Draws, dict]]:
+        """A function of a batch's number and of its inputs."""
+        if keep_samples and self._tolerance is not None:
+            raise ValueError("keep_samples needs equally many samples of each batch, so it cannot go with tolerance=")
+        stream, shapes = self._stream(), dict[tuple, torch.Size]()
+        device = next(chain(self.model.parameters(), self.model.buffers()), torch.empty(0)).device
+
+        def predict(index: int, inputs: Any) -> tuple[Draws, dict]:
+            masks = stream if self._consistent else stream.folded(index)._replace(path=())
+            draws = self._draws(*_loader.as_arguments(inputs, device), masks, ranks)
+            for place, shape in draws.own_draws().items() if self._consistent else ():
+                if shapes.setdefault(place, shape) != shape:
+                    raise ValueError(
+                        f"consistent=True cannot give all batches the same noise at {place[0]}, where the model "
+                        f"draws {tuple(shapes[place])} numbers for one batch and {tuple(shape)} for another"
+                    )
+            return draws, self._predict(draws, ranks, keep_samples)
+
+        return predict
+
     def _parts(self, draws: Draws, results: dict[str | None, Prediction]) -> dict[str | None, _loader.Part]:
         parts = {}
         for index, (name, head) in enumerate(self._heads.items()):
-            class_dim = head.class_dim_in(results[name].mean.shape)
-            parts[name] = _loader.Part(
-                results[name].to("cpu"), _loader.batch_dim_of(draws, index, class_dim), class_dim
-            )
+            class_dim, dim = head.class_dim_in(results[name].mean.shape), self._batch_dim
+            dim = dim if dim is not None and draws.why_not_replayed else _loader.batch_dim_of(draws, index, class_dim)
+            parts[name] = _loader.Part(results[name].to("cpu"), dim, class_dim)
         return parts
 
     def _stream(self) -> Stream:
-        key = draw_key_tensor(torch.device("cpu")) if self.seed is None else make_key(self.seed, device="cpu")
-        return Stream(*self._ranks.gathered(key.tolist())[0])
+        key = draw_key_tensor(_CPU).tolist() if self.seed is None else [signed(int(self.seed)), 0]
+        return Stream(*self._ranks.gathered(key)[0])
 
     @property
-    def _summarised(self) -> Callable[[Any], list[Tensor]]:
-        """It holds the selectors themselves, so that a pass can point their closures at its copy of the model."""
-        selectors = list(self._output.values()) if isinstance(self._output, Mapping) else [self._output]
-        return lambda output: [one_tensor(output, selector) for selector in selectors]
+    def _sampling(self) -> Options:
+        return Options(self.samples, self.chunk_size, self._consistent, self._batch_dim)
 
-    def _call(self, args: tuple, kwargs: dict[str, Any], select: Callable[[Any], Any], stream: Stream) -> ModelCall:
+    def _call(self, args: tuple, kwargs: dict[str, Any], stream: Stream, is_raw: bool) -> ModelCall:
+        select = partial(selected if is_raw else to_summarise, selector=self._output)
         return ModelCall(unwrapped(self.model), args, kwargs, self._choice, stream, self._method, select)
 
-    def _raw_draws(self, args: tuple, kwargs: dict[str, Any]) -> Draws:
-        return self._draws(args, kwargs, partial(selected, selector=self._output), self._stream(), self._ranks)
-
-    def _draws(self, args: tuple, kwargs: dict[str, Any], select: Callable, stream: Stream, ranks: Ranks) -> Draws:
+    def _draws(self, args: tuple, kwargs: dict[str, Any], stream: Stream, ranks: Ranks, is_raw: bool = False) -> Draws:
         check_count("samples", self.samples, max(2, ranks.size))
         if ranks.size > 1:
             ranks.check_same((self.samples, fingerprint((args, kwargs))), "inputs and number of samples")
-        draws = Draws(self._call(args, kwargs, select, stream), self.chunk_size, self._consistent)
-        if not (draws.first.outputs or draws.why_looped):
+        call, prepared = self._call(args, kwargs, stream, is_raw), self._prepared
+        draws = prepared.draws(call, self._sampling, str(is_raw)) if prepared else Draws(call, self._sampling)
+        if not (draws.first.makers or draws.why_not_replayed):
             raise ValueError("the model's output has no tensor in a tuple, list or dict: pick one with output=")
         if not draws.is_random():
-            draws = Draws(replace(draws.runner.call, lists_sites=True))
-            remedy = "Add dropout with insert={'a module': 0.1}, or raise a rate of 0 with rates={'*': 0.1}"
-            if error := draws.runner.error_in_training:
-                raise RuntimeError(f"cannot tell whether training turns on any dropout: the model then {error}")
-            if not (sites := sites_of(draws)):
-                raise RuntimeError(f"no dropout runs in this model on these inputs, even in train mode. {remedy}")
-            states = "; ".join(f"{site.name}: {site.note}" for site in sites[:8]) + ("; ..." if sites[8:] else "")
-            raise RuntimeError(f"no dropout changes the output, so every sample would be the same ({states}). {remedy}")
+            raise RuntimeError(why_not_random(Draws(replace(call, lists_sites=True), Options(self.samples))))
         return draws
+
+    def _raw_chunks(self, args: tuple, kwargs: dict[str, Any]) -> Iterator[Chunk]:
+        draws = self._draws(args, kwargs, self._stream(), self._ranks, is_raw=True)
+        return draws.chunks(self._ranks.share(self.samples))
 
     def _stages(self, draws: Draws, ranks: Ranks) -> Iterator[range]:
         """The samples to draw, cut where a tolerance is tested. Each test comes a quarter further on than the last."""
@@ -264,21 +322,24 @@ class MCPredictor:
             yield range(done, done := min(self.samples, max(draws.samples_for_a_spread(), done + done // 4)))
 
     def _predict(self, draws: Draws, ranks: Ranks, keep_samples: bool = False) -> dict[str | None, Prediction]:
-        heads, first = list(self._heads.values()), draws.first
-        for head, output in zip(heads, first.outputs, strict=True):
-            _check_classes_are_known(head, output, draws.runner.call)
-        checks = [
-            ValueCheck(h, x.shape, m in _LINEAR_LAYERS)
-            for h, x, m in zip(heads, first.outputs, first.makers, strict=True)
-        ]
-        totals = [Statistics(head, x) for head, x in zip(heads, first.outputs, strict=True)]
+        heads, totals, checks = self._heads.values(), list[Statistics](), dict[int, ValueCheck]()
+
+        def begin(outputs: list[Tensor]) -> None:
+            for index, (head, x, maker) in enumerate(zip(heads, outputs, draws.first.makers, strict=True)):
+                _check_classes_are_known(head, x.shape[1:], draws.call)
+                totals.append(Statistics(head, x))
+                if head.probabilities or index not in draws.has_logits:
+                    checks[index] = ValueCheck(head, x.shape[1:], maker in _LINEAR_LAYERS)
 
         def summed_chunks() -> Iterator[Chunk]:
             for stage in self._stages(draws, ranks):
                 for chunk in draws.chunks(stage):
-                    for total, check, x in zip(totals, checks, chunk.outputs, strict=True):
+                    if not totals:
+                        begin(chunk.outputs)
+                    for total, x in zip(totals, chunk.outputs, strict=True):
                         total.add(x)
-                        check.add(x)
+                    for index, check in checks.items():
+                        check.add(chunk.outputs[index])
                     yield chunk
                 if self._tolerance is not None and all(total.is_within(self._tolerance) for total in totals):
                     return
@@ -289,28 +350,25 @@ class MCPredictor:
             kept = _collect.collected(_collect.from_all_ranks(summed_chunks(), ranks.gathered), self.samples)
         else:
             kept = _collect.collected(summed_chunks(), self.samples)
-        count = self.samples if ranks.size > 1 else totals[0].count
-        results = {}
+        for index, check in checks.items():
+            check.finish(ranks)
+            if ranks.size == 1:  # ranks have to make the same collective calls, whatever each has kept
+                draws.has_logits.add(index)
+        count, results = self.samples if ranks.size > 1 else totals[0].count, {}
         for index, (name, head) in enumerate(self._heads.items()):
-            checks[index].finish(ranks)
             results[name] = result = totals[index].result(count, ranks)
             if keep_samples or self._quantiles:
                 results[name] = with_samples(result, kept[index][:count], head, self._quantiles, keep_samples)
         return results
 
 
-def _check_classes_are_known(head: Head, output: Tensor, call: ModelCall) -> None:
+def _check_classes_are_known(head: Head, shape: torch.Size, call: ModelCall) -> None:
     """One number for each example must not get a softmax across the examples."""
-    if head.task == "classification" and head.class_dim is None and output.dim() == 1:
-        inputs = tensors_among((call.args, call.kwargs))
-        if not (
-            len(inputs) == 1
-            and inputs[0].is_floating_point()
-            and inputs[0].dim() == 1
-            and len(inputs[0]) != len(output)
-        ):
+    if head.task == "classification" and head.class_dim is None and len(shape) == 1:
+        x, *others = tensors_among((call.args, call.kwargs)) or [torch.empty(())]
+        if others or not x.is_floating_point() or x.dim() != 1 or x.shape == shape:
             raise ValueError(
-                f"the output has shape {tuple(output.shape)}. If that is one number for each example, pass "
+                f"the output has shape {tuple(shape)}. If that is one number for each example, pass "
                 "task='multilabel' or task='regression'. If it is the classes of one example, pass class_dim=0"
             )
 

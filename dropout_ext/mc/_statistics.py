@@ -2,14 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from math import log, prod
-from typing import NamedTuple
+from math import prod
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from .._core.checks import sum_dtype
-from .._ops.softmax_moments import SOFTMAX_MOMENTS, SoftmaxSums, add_deviations
+from .._ops.softmax_moments import SOFTMAX_MOMENTS, SOFTMAX_SUMMARY, add_deviations, mean_and_std, squared_deviations
 from ._prediction import Prediction
 from ._ranks import ALONE, Ranks
 
@@ -30,7 +30,7 @@ class Head(NamedTuple):
     class_dim: int | None = None
     probabilities: bool | None = None  # None means logits, unless the values look like probabilities
 
-    def class_dim_in(self, shape: torch.Size) -> int | None:
+    def class_dim_in(self, shape: Sequence[int]) -> int | None:
         """Where an output of this shape has its classes. None for a task without a softmax."""
         if self.task not in TASKS[:2]:
             return None
@@ -113,79 +113,63 @@ class Statistics:
     """Sums deviations from the first sample in float64, so that neither a large mean nor a long run loses digits."""
 
     def __init__(self, head: Head, like: Tensor, differentiable: bool = False) -> None:
-        """``like`` is one sample. The kernel has no gradient, so ``differentiable`` uses PyTorch's operators."""
-        self._differentiable, self._tiny = differentiable, torch.finfo(sum_dtype(like.dtype)).tiny
-        self._task, self._probabilities, self.count = head.task, head.probabilities, 0
-        self._shape, self._dtype = like.shape, sum_dtype(like.dtype)
-        self._score_shape: tuple[int, ...] = like.shape
+        """``like`` is a chunk. The kernels have no gradient, so ``differentiable`` uses PyTorch's operators."""
+        self._task, self._probabilities, self._differentiable = head.task, head.probabilities, differentiable
+        self._shape, self._dtype, self.count = (shape := tuple(like.shape[1:])), sum_dtype(like.dtype), 0
         # One sample as (outer, classes, inner).
-        self._sizes = outer, classes, inner = 1, 2 if head.task == "multilabel" else 1, like.numel()
-        if (dim := head.class_dim_in(like.shape)) is not None:
-            self._score_shape = (*like.shape[:dim], *like.shape[dim + 1 :])
-            self._sizes = outer, classes, inner = prod(like.shape[:dim]), like.shape[dim], prod(like.shape[dim + 1 :])
-        self._transposed = inner == 1 and classes < _FEW_CLASSES
-        if self._transposed:
-            outer, inner = inner, outer
-
-        def zeros(dtype: torch.dtype, classes: int = classes) -> Tensor:
-            return like.new_zeros((outer, classes, inner), dtype=dtype)
-
-        wide, scored = torch.float64, head.task != "regression"
-        scores = zeros(wide, int(scored)).squeeze(1), zeros(torch.int32, classes * scored)
-        self._totals = SoftmaxSums(zeros(self._dtype), zeros(wide), zeros(wide), *scores)
+        self._sizes, self._score_shape = (1, 2 if head.task == "multilabel" else 1, prod(shape)), shape
+        if (dim := head.class_dim_in(shape)) is not None:
+            self._score_shape = (*shape[:dim], *shape[dim + 1 :])
+            self._sizes = prod(shape[:dim]), shape[dim], prod(shape[dim + 1 :])
+        self._transposed = dim == len(shape) - 1 and shape[-1] < _FEW_CLASSES
+        sizes, empty, wide = self._sizes[:: -1 if self._transposed else 1], like.new_empty, torch.float64
+        self._totals = [empty(sizes, dtype=self._dtype), empty(sizes, dtype=wide), empty(sizes, dtype=wide)]
+        if head.task != "regression":  # these complete a `SoftmaxSums`
+            self._totals += empty(sizes[::2], dtype=wide), empty(sizes, dtype=torch.int32)
 
     def add(self, chunk: Tensor) -> None:
         """Takes samples along dimension 0."""
-        if chunk.shape[1:] != self._shape:
+        count, *shape = chunk.shape
+        if tuple(shape) != self._shape:
             raise RuntimeError(
-                f"the output's shape differs between samples, {tuple(self._shape)} and {tuple(chunk.shape[1:])}, so it "
-                "has no statistics: use sample()"
+                f"the output's shape differs between samples, {self._shape} and {tuple(shape)}, so it has no "
+                "statistics: use sample()"
             )
-        values, count, first = chunk.to(self._dtype), chunk.shape[0], self.count == 0
+        values, first = chunk if chunk.dtype == self._dtype else chunk.to(self._dtype), self.count == 0
         if self._task == "multilabel":
             values = torch.stack([1 - values if self._probabilities else torch.zeros_like(values), values], 1)
-        if self._probabilities:
-            values = values.clamp_min(self._tiny if self._differentiable else 0).log()
+        if self._probabilities:  # the gradient of a logarithm is infinite at 0
+            values = values.clamp_min(torch.finfo(self._dtype).tiny if self._differentiable else 0).log()
         values = values.reshape(count, *self._sizes)
-        if self._transposed:
-            values = values.transpose(1, 3)
+        values = values.transpose(1, 3) if self._transposed else values
         if self._task == "regression":
-            add_deviations(values, *self._totals[:3], first)
-        elif self._differentiable:  # the gradient of an entropy is infinite at a probability of 0
-            SOFTMAX_MOMENTS.expansion(values.log_softmax(2).clamp_min(log(self._tiny)), *self._totals, first)
+            add_deviations(values, *self._totals, first)  # type: ignore[call-arg, arg-type]
         else:
-            SOFTMAX_MOMENTS(values, *self._totals, first)
+            (SOFTMAX_MOMENTS.expansion if self._differentiable else SOFTMAX_MOMENTS)(values, *self._totals, first)  # type: ignore[call-arg, arg-type]
         self.count += count
-
-    def _squared_deviations(self) -> Tensor:
-        return self._totals.squares.addcmul(self._totals.sums, self._totals.sums, value=-1 / self.count)
 
     def is_within(self, tolerance: float) -> bool:
         """Whether the samples differ at all, and every standard error is below the tolerance."""
-        squares = self._squared_deviations()
+        squares = squared_deviations(self._totals[1], self._totals[2], self.count)
         return not squares.numel() or 0 < squares.max().item() < tolerance**2 * self.count * (self.count - 1)
+
+    def _totals_of_all(self, ranks: Ranks, samples: int) -> list[Tensor]:
+        """Each rank moves its sums to one origin, which is the mean of all samples."""
+        origin, sums, squares, *scores = self._totals
+        common = ranks.total(sums.add(origin, alpha=self.count) / samples).to(self._dtype)
+        shift = origin.double() - common
+        squares = squares + shift * (2 * sums + self.count * shift)
+        return [common, *map(ranks.total, (sums + self.count * shift, squares, *scores))]
 
     def result(self, samples: int, ranks: Ranks = ALONE) -> Prediction:
         """The ranks have drawn ``samples`` between them."""
-        origin, sums, _, entropies, votes = self._totals
-        mean, squares = origin.add(sums, alpha=1 / self.count), self._squared_deviations()
-        if ranks.size > 1:
-            own_mean, mean = mean, ranks.total(mean * (self.count / samples))
-            squares = ranks.total(squares + self.count * (own_mean - mean).square())
-        if self._differentiable:  # the gradient of a root is infinite at 0
-            std = torch.where(squares <= 0, 0, (squares / (samples - 1)).clamp_min(self._tiny).sqrt())
-        else:
-            std = squares.clamp_min_(0).div_(samples - 1).sqrt_()
-        moments = self._as_output(mean), self._as_output(std)
+        totals: Any = self._totals_of_all(ranks, samples) if ranks.size > 1 else self._totals
         if self._task == "regression":
-            return Prediction(samples, *moments)
-
-        entropy, expected = torch.special.entr(mean).sum(1), ranks.total(entropies) / samples
-        dissent = ((samples - ranks.total(votes).amax(1)).double() / samples).masked_fill(entropy.isnan(), torch.nan)
-        scores = torch.stack([entropy, expected, (entropy - expected).clamp_min(0), dissent]).to(self._dtype)
-        return Prediction(samples, *moments, scores.view(4, *self._score_shape).unbind())
-
-    def _as_output(self, x: Tensor) -> Tensor:
-        x = x.transpose(0, 2) if self._transposed else x
-        x = x[:, 1] if self._task == "multilabel" else x
-        return x.to(self._dtype, memory_format=torch.contiguous_format).reshape(self._shape)
+            mean, std = (x.to(self._dtype).reshape(self._shape) for x in mean_and_std(*totals, samples))  # type: ignore[call-arg]
+            return Prediction(samples, mean, std)
+        summary = SOFTMAX_SUMMARY.expansion if self._differentiable else SOFTMAX_SUMMARY
+        mean, std, scores = summary(*totals, samples, self._transposed)
+        if self._task == "multilabel":
+            mean, std = mean[:, 1].clone(), std[:, 1].clone()
+        scores = scores.reshape(4, *self._score_shape).unbind()
+        return Prediction(samples, mean.reshape(self._shape), std.reshape(self._shape), scores)

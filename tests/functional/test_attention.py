@@ -108,6 +108,32 @@ def test_one_query_or_one_key(device, dtype, is_causal):
         check(*inputs((2,), *sizes, dtype=dtype, device=device), is_causal=is_causal)
 
 
+@pytest.mark.parametrize("backend", ["triton"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+@pytest.mark.parametrize(
+    ("batch", "key_batch", "sizes", "mask"),
+    [
+        ((2, 1, 4), (2, 1, 2), (19, 40, 5, 20), "causal"),
+        ((2,), None, (70, 37, 16), "causal"),
+        ((), None, (1, 1, 1), None),
+        ((2, 2), None, (9, 67, 8), torch.bool),
+        ((2, 2), None, (9, 64, 8), torch.float32),
+    ],
+)
+def test_the_triton_kernel_without_backward(device, kernel_calls, dtype, batch, key_batch, sizes, mask):
+    tensors = inputs(batch, *sizes, key_batch=key_batch, dtype=dtype, device=device)
+    tensors[1] = tensors[1].mT.contiguous().mT
+    options = {"is_causal": mask == "causal", "enable_gqa": bool(key_batch)}
+    if isinstance(mask, torch.dtype):
+        seen = torch.rand(2, 1, *sizes[:2], device=device) < 0.7
+        seen[0, 0, 1], seen[1, 0, 2, :40] = False, False
+        tensors.append(seen if mask == torch.bool else seen.float().log() + torch.randn(sizes[1], device=device))
+    atol = 2e-5 if dtype == torch.float32 else 4e-3
+    wanted = formula(*widened(tensors), **options)
+    torch.testing.assert_close(ours(*tensors, **options).cpu().double(), wanted, rtol=0, atol=atol)
+    assert [call[:2] for call in kernel_calls] == [("triton", "attention_alone")]
+
+
 @on_kernels
 def test_one_kernel_runs_each_way(device, kernel_calls):
     results(DF.scaled_dot_product_attention, inputs((2, 3), 5, 7), dropout_p=P)

@@ -162,10 +162,12 @@ def test_each_sample_is_the_plain_loops(seed, torch_build):
     model = Net(chain, blocks=nn.ModuleList(Net(function, **parts()) for function, parts in recipe)).double()
     model.train(choice.random() < 0.5)
     predictor = dx.MCPredictor(model, SAMPLES, seed, chunk_size=choice.choice([None, 1, 3]))
-    # The first call must leave nothing behind that the second could trip over.
-    for x in (torch.zeros(2, WIDTH).double(), torch.randn(3, WIDTH).double()):
+    prepared = predictor.prepare()
+    # No call may leave anything behind that a later one could trip over.
+    for x in (torch.zeros(2, WIDTH).double(), *torch.randn(2, 2, WIDTH).double()):
         inputs = x, {"cache": [x + 1], "extra": x.clone()}
         before = copy.deepcopy((inputs, model.state_dict()))
         expected = torch.stack([plain_sample(model, inputs, seed, sample) for sample in range(SAMPLES)])
         torch.testing.assert_close(predictor.sample(*inputs), expected)
+        torch.testing.assert_close(prepared.sample(*inputs), expected)
         torch.testing.assert_close((inputs, model.state_dict()), before, rtol=0, atol=0)

@@ -37,7 +37,7 @@ def assert_matches(result, expected):
 
 
 def reduced(samples, task="classification", class_dim=None, chunk=3, probabilities=False):
-    moments = Statistics(Head(task, class_dim, probabilities), samples[0])
+    moments = Statistics(Head(task, class_dim, probabilities), samples)
     for part in samples.split(chunk):
         moments.add(part)
     return moments.result(len(samples), Ranks(None))

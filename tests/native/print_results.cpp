@@ -88,8 +88,12 @@ void run_softmax(int64_t outer, int64_t classes, int64_t inner) {
   for (size_t i = 0; i < logits.size(); ++i) logits[i] = float(i * 37 % 255) / 32;
   std::vector<double> sums(size), squares(size), entropy(outer * inner);
   std::vector<int32_t> votes(size);
-  kernels.softmax_moments({logits.data(), 5, outer, classes, inner, {size, classes * inner, inner, 1}, true,
-                           origin.data(), sums.data(), squares.data(), entropy.data(), votes.data()}, 2);
+  const SoftmaxSums totals = {outer, classes, inner, origin.data(), sums.data(), squares.data(), entropy.data(),
+                              votes.data()};
+  kernels.softmax_moments({totals, logits.data(), 5, {size, classes * inner, inner, 1}, true}, 2);
+  std::vector<float> mean(size), std(size), scores(4 * outer * inner);
+  kernels.softmax_summary({totals, 5, mean.data(), std.data(), scores.data(), false}, 2);
+  for (const auto& result : {mean, std, scores}) print("softmax", "float32", result);
   for (const auto& result : {sums, squares, entropy}) print("softmax", "float64", result);
   print("exact", "int32", votes);
 }

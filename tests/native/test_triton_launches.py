@@ -23,6 +23,11 @@ def statistics(x, key):
     return dx.MCPredictor(model, 4, seed=int(key[1]) % 2**63)(x.detach()).mean * x
 
 
+def attention(x, key):
+    y = x.detach()
+    return DF.scaled_dot_product_attention(y, y, y, y[:, 0] > 0.2, 0.3, dropout_key=key) * x
+
+
 def wide_rows(x, key):
     return DF.dropout_add_norm(x[:1].repeat(1, 513), None, None, p=0.3, key=key)
 
@@ -38,7 +43,8 @@ CALLS = {
     "masked_matmul_kernel masked_outer_kernel": lambda x, key: DF.dropconnect_linear(
         x, x[:1].repeat(16, 1), x[0], per_example=False, key=key
     ),
-    "softmax_kernel moments_kernel": statistics,
+    "softmax_kernel moments_kernel summary_kernel": statistics,
+    "attention_kernel": attention,
 }
 
 

@@ -47,7 +47,14 @@ def fused(activation, dtype):
 
 
 def softmax_moments(*shape):
-    Statistics(Head("segmentation", 1), torch.ones(shape)).add(torch.ones(3, *shape))
+    statistics = Statistics(Head("segmentation", 1), torch.ones(3, *shape))
+    statistics.add(torch.ones(3, *shape))
+    statistics.result(3)
+
+
+def attention(length, width, dtype, mask=None, **options):
+    x = torch.ones(2, 4, length, width, dtype=dtype)
+    DF.scaled_dot_product_attention(x, x, x, mask, 0.1, dropout_key=dx.make_key(0), **options)
 
 
 def dropconnect(columns, dtype, per_example):
@@ -96,6 +103,9 @@ CASES = {
     "relu": lambda: fused("relu", torch.float16),
     "softmax_rows": lambda: softmax_moments(4, 5000),
     "softmax_columns": lambda: softmax_moments(2, 21, 64),
+    "attention": lambda: attention(128, 64, torch.bfloat16, is_causal=True),
+    "attention_float32": lambda: attention(77, 64, torch.float32, torch.ones(77, dtype=torch.bool)),
+    "attention_widest": lambda: attention(77, 256, torch.float16, torch.ones(77, 77)),
     "silu": lambda: fused("silu", torch.float32),
     "dropconnect": lambda: dropconnect(256, torch.bfloat16, True),
     "many_slices": many_slices,

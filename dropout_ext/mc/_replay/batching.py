@@ -1,7 +1,7 @@
 """The steps of a record, and how each runs for a chunk of samples, which lie along dimension 0 of a tensor."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from math import prod
 from typing import Any, NamedTuple
@@ -18,15 +18,27 @@ aten = torch.ops.aten
 
 
 class Slot:
-    """A tensor that differs between samples, which each replay fills in."""
+    """A tensor that each replay fills in. Unless it `varies` between samples, it depends only on the inputs."""
 
-    __slots__ = ("dtype", "nbytes", "shape", "tensor")
+    __slots__ = ("dtype", "nbytes", "shape", "tensor", "varies")
 
-    def __init__(self, shape: Sequence[int], nbytes: int, dtype: torch.dtype | None = None) -> None:
+    def __init__(
+        self, shape: Sequence[int], nbytes: int, dtype: torch.dtype | None = None, varies: bool = True
+    ) -> None:
         self.dtype = dtype  # if it is known
         self.shape = shape  # of one sample
         self.nbytes = nbytes  # of memory that it does not share with an earlier slot
+        self.varies = varies
         self.tensor: Any = None
+
+
+class GivenKey(NamedTuple):
+    """Stands for a stream, where the key of a chunk's first sample is at hand as a tensor."""
+
+    tensor: Tensor
+
+    def key(self, sample: int) -> Tensor:
+        return self.tensor
 
 
 @dataclass(slots=True)
@@ -51,13 +63,35 @@ class Instruction:
             elif type(value) is list:
                 self.reads += [x for x in value if type(x) is Slot]
 
+    @property
+    def varies(self) -> bool:
+        return self.stream is not None or any(x and x.varies for x in (*self.reads, *self.results))
+
+    def with_operands(self, swap: Callable[[Any], Any], **changes: Any) -> "Instruction":
+        """The step with each of its slots and tensors swapped, in the order of its arguments."""
+
+        def swapped(value: Any) -> Any:
+            if type(value) is list:
+                return [swapped(item) for item in value]
+            return swap(value) if isinstance(value, (Slot, Tensor)) else value
+
+        return replace(self, args=swapped(self.args), kwargs={k: swapped(x) for k, x in self.kwargs.items()}, **changes)
+
+    def divergence(self, error: Exception | None = None) -> "Diverged":
+        what = f"some samples raise {error!r}" if error else "its Python reads a value or a size that differs by sample"
+        return Diverged(f"{what}{self.line or ''}")
+
+    def check(self, values: Sequence[Any], count: int | None) -> None:
+        """Raises unless the results, of that many samples or of the inputs alone, look as the recorded ones did."""
+        for index, (slot, value) in enumerate(zip(self.results, values, strict=True)):
+            if slot is not None and value.shape[count is not None :] != slot.shape:
+                raise self.divergence()
+            if index in self.seen and value != (self.seen[index] if count is None else [self.seen[index]] * count):
+                raise self.divergence()
+
 
 class Diverged(RuntimeError):
     """The model's Python code might take another path for a sample than the recorded one."""
-
-    def __init__(self, step: Instruction, error: Exception | None = None) -> None:
-        what = f"some samples raise {error!r}" if error else "its Python reads a value or a size that differs by sample"
-        super().__init__(f"{what}{step.line or ''}")
 
 
 class Extent(NamedTuple):
@@ -279,14 +313,14 @@ def _one_by_one(step: Instruction, count: int, first: int) -> list[Any]:
         if not isinstance(values[0], Tensor):
             return list(values)
         if any(value.shape != values[0].shape for value in values):
-            raise Diverged(step)
+            raise step.divergence()
         return torch.stack(list(values))
 
     try:
         samples = [sample(index) for index in range(count)]
     except (RuntimeError, ValueError, IndexError) as error:
         # The model would meet this error too, and might catch it.
-        raise error if isinstance(error, torch.OutOfMemoryError) else Diverged(step, error) from None
+        raise error if isinstance(error, torch.OutOfMemoryError) else step.divergence(error) from None
     return [] if step.writes else [joined(values) for values in zip(*samples, strict=True)]
 
 
@@ -308,6 +342,18 @@ def _rules_for(op: Any) -> tuple[Callable[[Instruction, int], Any], ...]:
     is_static = not operator_of(op).depends_on_values or name == "index"
     own = _RULES.get(name) or (_pointwise if torch.Tag.pointwise in op.tags and is_static else None)
     return tuple(rule for rule in (own, _vmapped if has_vmap and is_static else None) if rule)
+
+
+def has_rule(op: Any) -> bool:
+    return op in OPERATORS or bool(_rules_for(op))
+
+
+def run_once(step: Instruction) -> Sequence[Any]:
+    """The results of a step that does not vary, whose slots have no dimension of samples."""
+    if not isinstance(step.op, torch_private.OpOverload):
+        args, kwargs = _arguments(step, lambda slot: slot.tensor.unsqueeze(0))
+        return (step.op(1, *args, **kwargs).select(0, 0),)
+    return results_of(_call(step))
 
 
 def run_step(step: Instruction, count: int, first: int, looped: set[str]) -> Sequence[Any]:

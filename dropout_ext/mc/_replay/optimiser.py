@@ -1,12 +1,13 @@
 """Rewrites a record so that it runs faster at the same precision.
 
-Every sample meets the same weights, so work on them is done once. It is done anew in each call, so a changed weight is
-always noticed.
+Every sample meets the same weights, so work on them is done once.
 """
 
 from collections import Counter
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import cache
+from math import prod
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ from torch import Tensor
 
 from ..._core import torch_private
 from ..._ops.noise import NOISE
-from ..._watch.operators import operator_of
+from ..._watch.operators import operator_of, storage_of, tensors_in
 from .batching import Instruction, Slot
 
 aten = torch.ops.aten
@@ -28,10 +29,31 @@ _ALLOCATING = {
     *("relu", "gelu", "silu", "tanh", "sigmoid", "add", "mul", "softmax", "noise"),
 }
 _HAVE_A_FORM_IN_PLACE = ("relu", "gelu", "silu", "tanh", "sigmoid", "add", "mul")
-# Smaller weights do not repay their packing and the higher fixed cost of a packed call.
-_LEAST_WEIGHTS = 2**15
+# Smaller weights do not repay the higher fixed cost of a packed call, and fewer rows do not repay the packing.
+_LEAST_WEIGHTS, _LEAST_ROWS = 2**15, 128
 # oneDNN keeps up to a megabyte for each number of rows that it has met, so it gets blocks of these sizes only.
 _BLOCK_ROWS = (*(2**power for power in range(12, 3, -1)), *range(15, 0, -1))
+
+
+class Weights:
+    """Does the work on weights, for records that will meet this many samples."""
+
+    def __init__(self, samples: float, model: Iterable[Tensor] = ()) -> None:
+        """Results for the tensors of ``model`` are kept, so that records share them. Those must not change."""
+        self.samples, self._results = samples, dict[tuple, Tensor]()
+        self.storages = {storage_of(x) for x in model} - {None}
+
+    def derived(self, function: Callable[..., Tensor], *arguments: Any) -> Tensor:
+        if not (self.storages and all(storage_of(x) in self.storages for x in tensors_in(arguments))):
+            return function(*arguments)
+        facts = [(x.data_ptr(), x.shape, x.stride(), x.dtype) if isinstance(x, Tensor) else x for x in arguments]
+        if (name := (function, *facts)) not in self._results:
+            result = self._results[name] = function(*arguments)
+            self.storages |= {storage_of(result)} - {None}
+        return self._results[name]
+
+    def holds(self, x: Tensor) -> bool:
+        return storage_of(x) in self.storages or (x.is_mkldnn and any(x is y for y in self._results.values()))
 
 
 def needed(steps: list[Instruction], outputs: list[Slot]) -> list[Instruction]:
@@ -44,7 +66,19 @@ def needed(steps: list[Instruction], outputs: list[Slot]) -> list[Instruction]:
     return kept[::-1]
 
 
-def _folded_norm(layer: Instruction, norm: Instruction) -> Instruction | None:
+def _scale(variance: Tensor, eps: float, gain: Tensor | None) -> Tensor:
+    return (variance + eps).rsqrt() * (1 if gain is None else gain)
+
+
+def _scaled(weight: Tensor, scale: Tensor) -> Tensor:
+    return weight * scale.view(-1, *[1] * (weight.dim() - 1))
+
+
+def _channels_last(weight: Tensor) -> Tensor:
+    return weight.contiguous(memory_format=torch.channels_last)
+
+
+def _folded_norm(layer: Instruction, norm: Instruction, weights: Weights) -> Instruction | None:
     """A convolution or a linear layer with the batch norm that follows it in its weights."""
     if norm.name != "batch_norm" or layer.name not in (*_CONVOLUTIONS, "linear"):
         return None
@@ -57,10 +91,9 @@ def _folded_norm(layer: Instruction, norm: Instruction) -> Instruction | None:
     # 16-bit weights would be rounded a second time.
     if not is_batched or weight.itemsize < 4 or weight.layout != torch.strided or variance.dtype != weight.dtype:
         return None
-    scale = (variance + named["eps"]).rsqrt() * (1 if gain is None else gain)
+    scale = weights.derived(_scale, variance, named["eps"], gain)
     bias = ((0 if bias is None else bias) - mean) * scale + (0 if shift is None else shift)
-    weight = weight * scale.view(-1, *[1] * (weight.dim() - 1))
-    return replace(layer, args=[x, weight, bias, *rest], results=norm.results)
+    return replace(layer, args=[x, weights.derived(_scaled, weight, scale), bias, *rest], results=norm.results)
 
 
 def _with_constant_inputs_done(layer: Instruction, cat: Instruction | None) -> list[Instruction]:
@@ -107,7 +140,7 @@ def packed_linear(count: int, x: Tensor, weight: Any, bias: Tensor | None) -> Te
     return (torch.cat(parts) if len(parts) > 1 else parts[0]).view(*x.shape[:-1], -1)
 
 
-def prepared(step: Instruction) -> Instruction:
+def prepared(step: Instruction, weights: Weights) -> Instruction:
     """The step with its weight laid out for the fastest kernel."""
     if (
         step.name not in ("linear", "conv2d", "conv_transpose2d")
@@ -120,15 +153,16 @@ def prepared(step: Instruction) -> Instruction:
         return step
     if step.name != "linear":
         # A convolution's output follows its weight's layout, and pooling is ten times as fast with channels last.
-        return replace(step, args=[x, weight.contiguous(memory_format=torch.channels_last), *rest])
+        return replace(step, args=[x, weights.derived(_channels_last, weight), *rest])
     (bias,) = rest or [None]
     is_plain = weight.dim() == 2 and (bias is None or bias.dim() < 2) and all(x.shape)
-    is_worth_it = weight.numel() >= _LEAST_WEIGHTS and weight.dtype == torch.float32
+    rows = weights.samples * prod(x.shape[:-1])
+    is_worth_it = weight.numel() >= _LEAST_WEIGHTS and rows >= _LEAST_ROWS and weight.dtype == torch.float32
     if not (is_plain and is_worth_it and torch.backends.mkldnn.enabled and prefers_onednn()):
         return step
     # oneDNN ignores the strides and the size of a bias.
     bias = None if bias is None else bias.expand(len(weight)).contiguous()
-    return replace(step, op=packed_linear, args=[x, torch_private.onednn_weight(weight.contiguous()), bias])
+    return replace(step, op=packed_linear, args=[x, weights.derived(torch_private.onednn_weight, weight), bias])
 
 
 def _in_place(step: Instruction) -> Instruction:
@@ -143,13 +177,13 @@ def _in_place(step: Instruction) -> Instruction:
     return step
 
 
-def optimised(steps: list[Instruction], outputs: list[Slot]) -> list[Instruction]:
+def optimised(steps: list[Instruction], outputs: list[Slot], weights: Weights) -> list[Instruction]:
     readers = Counter([*outputs, *(slot for step in steps for slot in step.reads)])
     result: list[Instruction] = []
     spare: dict[Slot, int] = {}  # new memory with one reader, and the position of the step that makes it
     for step in steps:
         maker = spare.get(step.args[0]) if step.args and type(step.args[0]) is Slot else None
-        if maker is not None and (folded := _folded_norm(result[maker], step)):
+        if maker is not None and (folded := _folded_norm(result[maker], step, weights)):
             result[maker] = folded
             if (made := step.results[0]) and readers[made] == 1:
                 spare[made] = maker
@@ -162,4 +196,4 @@ def optimised(steps: list[Instruction], outputs: list[Slot]) -> list[Instruction
         inputs = (step.args[0] if step.args and type(step.args[0]) is Slot else None for step in result)
         split = map(_with_constant_inputs_done, result, map(cats.get, inputs))
         result = needed([step for steps in split for step in steps], outputs)
-    return [prepared(step) for step in result]
+    return [prepared(step, weights) for step in result]

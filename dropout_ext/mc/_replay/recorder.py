@@ -69,7 +69,7 @@ class _Sampled(NamedTuple):
     layout: Extent
     dtype: torch.dtype
     version: int = 0
-    is_buffer: bool = False  # a replay may write into the owner
+    written_at: int | None = None  # if the owner is a buffer that a replay writes into: the step after the last write
 
 
 def _layout(x: Tensor) -> Extent:
@@ -176,8 +176,9 @@ class Recorder(recorder.Recorder):
     def _memory(self, value: Tensor) -> Any:
         return self._origins.memory_of(value)
 
-    def _add(self, op: Any, args: list, shape: Any, nbytes: int = 0) -> Slot:
-        self.steps.append(Instruction(op, args, {}, [slot := Slot(shape, nbytes)]))
+    def _add(self, op: Any, args: list, shape: Any, nbytes: int = 0, varies: bool = False) -> Slot:
+        varies = varies or (type(args[0]) is Slot and args[0].varies)
+        self.steps.append(Instruction(op, args, {}, [slot := Slot(shape, nbytes, None, varies)]))
         return slot
 
     def _view(self, sampled: _Sampled, x: Tensor) -> Slot:
@@ -219,7 +220,7 @@ class Recorder(recorder.Recorder):
                 step.results.append(None)
                 step.seen[index] = value
             results.append(value)
-        if step.seen or operator.depends_on_values or operator.name == "one_hot":
+        if step.seen or operator.depends_on_values or operator.name in ("one_hot", "_pack_padded_sequence"):
             step.line = user_line()
         if operator.name != "as_strided":
             self.steps.append(step)
@@ -234,7 +235,7 @@ class Recorder(recorder.Recorder):
         if memory is None or (memory.sampled is None and len(memory.aliases) > 1):  # not new, and not sampled either
             return None
         is_view = memory.sampled is not None
-        step.results.append(slot := Slot(value.shape, 0 if is_view else value.nbytes, value.dtype))
+        step.results.append(slot := Slot(value.shape, 0 if is_view else value.nbytes, value.dtype, step.varies))
         if not is_view:
             memory.sampled = _Sampled(slot, _layout(value), value.dtype)
         # Explicit strides refer to the memory as it is laid out in this pass, so such a view is taken from its owner.
@@ -271,7 +272,7 @@ class Recorder(recorder.Recorder):
                 mixed = any(part.dtype not in (value.dtype, torch.bool) for part in tensors_in(args))
                 mixed = mixed or not (value.is_floating_point() or operator.reshapes_in_place)
                 nbytes = 0 if operator.reshapes_in_place else value.nbytes
-                step.results.append(slot := Slot(value.shape, nbytes, None if mixed else value.dtype))
+                step.results.append(slot := Slot(value.shape, nbytes, None if mixed else value.dtype, step.varies))
             if mixed:
                 slot = self._add(converted, [slot, value.shape, value.dtype, value.device], value.shape, value.nbytes)
             new = (
@@ -306,14 +307,34 @@ class Recorder(recorder.Recorder):
         flat = Extent((size,), (1,), 0, size)
         if old is not None and (old.dtype != value.dtype or not old.layout.is_whole):
             raise CannotRecord("a sampled tensor's memory is written in a way that cannot be replayed")
-        if old is not None and old.is_buffer:
+        others = [self.operand(part) for part in tensors_in((*args, *kwargs.values())) if part is not x]
+        slots = [*others, old and old.owner]
+        varies = stream is not None or any(type(slot) is Slot and slot.varies for slot in slots)
+        if old is not None and self._can_write_again(old, varies):
             buffer = old.owner
         else:
             source = [value.as_strided((size,), (1,), 0).clone(), flat] if old is None else [old.owner, old.layout]
-            buffer = self._add(to_buffer, source, flat.shape, size * value.itemsize)
-        new = _Sampled(buffer, flat, value.dtype, old.version + 1 if old else 0, is_buffer=True)
+            buffer = self._add(to_buffer, source, flat.shape, size * value.itemsize, varies)
+        new = _Sampled(buffer, flat, value.dtype, old.version + 1 if old else 0)
         target = self._view(new, value)
         operands = [target if part is x else self.operand(part) for part in args]
         named = {name: target if part is x else self.operand(part) for name, part in kwargs.items()}
         self.steps.append(Instruction(operator.op, operands, named, [], stream, writes=True))
-        return new
+        return new._replace(written_at=len(self.steps))
+
+    def _can_write_again(self, old: _Sampled, varies: bool) -> bool:
+        """Steps that do not vary are replayed first, so they must not overwrite what one that varies has read."""
+        if old.written_at is None or old.owner.varies:
+            return old.written_at is not None
+        return not (varies or any(step.varies for step in self.steps[old.written_at :]))
+
+
+class InputRecorder(Recorder):
+    """Also records what depends only on the inputs, so that the record serves other inputs of their shapes."""
+
+    def take_inputs(self, inputs: dict[int, Tensor]) -> None:
+        self.inputs: dict[int, Slot] = {}  # by the id of the original
+        for original, x in inputs.items():
+            slot = self.inputs[original] = Slot(x.shape, x.nbytes, x.dtype, varies=False)
+            self._memory(x).sampled = _Sampled(slot, _layout(x), x.dtype)
+            self._hollow_out(x, x.detach(), slot, 0)

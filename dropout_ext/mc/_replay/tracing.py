@@ -8,7 +8,7 @@ one device, so while it runs they are disguised as an operator that it cannot lo
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from itertools import count
-from typing import Any, NamedTuple
+from typing import Any
 from weakref import WeakValueDictionary
 
 import torch
@@ -23,7 +23,7 @@ from ..._core.primitive import OPERATORS
 from ..._core.torch_private import pytree
 from ..._watch.operators import operator_of, results_of, tensors_in
 from ..._watch.thread_state import mode_for, with_mode
-from .batching import LAYERS, Instruction, Slot, converted, run_step
+from .batching import LAYERS, GivenKey, Instruction, Slot, converted, run_step
 
 aten = torch.ops.aten
 
@@ -88,13 +88,6 @@ def _as_reshapes(graph: GraphModule) -> GraphModule:
     return graph
 
 
-class _FirstKey(NamedTuple):
-    tensor: Tensor
-
-    def key(self, sample: int) -> Tensor:
-        return self.tensor
-
-
 class _OverSamples(Interpreter):
     """Runs one sample's graph for several. Its first input, and all that depends on that, is a `Slot`."""
 
@@ -134,7 +127,7 @@ class _OverSamples(Interpreter):
         if (primitive := OPERATORS.get(step.op)) and primitive.draws_noise:
             keys = step.args[primitive.tensors]
             if type(keys) is Slot:  # they count up from the first, which is all that a kernel needs
-                step.args[primitive.tensors], step.stream = None, _FirstKey(keys.tensor[0])
+                step.args[primitive.tensors], step.stream = None, GivenKey(keys.tensor[0])
         if not is_random:
             return run_step(step, samples, 0, set())
         leaves, structure = pytree.tree_flatten((step.args, step.kwargs))
