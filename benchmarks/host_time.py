@@ -10,10 +10,12 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import partial
+from importlib import import_module
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
-from mc_cases import parser
+from mc_cases import Case, bert, mlp, parser
 from torch import Tensor, nn
 
 import dropout_ext as dx
@@ -125,6 +127,23 @@ def whole_step(seconds: float) -> Result:
     return measure({"device": "cuda", "call": "12-layer transformer", "pass": "step"}, contenders, 10 * seconds)
 
 
+def prediction(name: str, case: Case, seconds: float) -> Result:
+    """A prepared predictor, beside a repeated batch in train mode."""
+    x, model = case.inputs().cuda(), case.model.cuda().train()
+    prepared = dx.MCPredictor(model, case.samples, probabilities=False).prepare()
+    with mock.patch.object(
+        import_module("dropout_ext._watch.search"), "_same", return_value=True
+    ):  # no pass has values to compare
+        prepared(x)
+
+    @torch.no_grad()
+    def repeated() -> object:
+        return torch.std_mean(model(x.repeat(case.samples, 1)).softmax(-1).unflatten(0, (case.samples, -1)), 0)
+
+    contenders = {"prepared": (partial(prepared, x), nullcontext), "torch": (repeated, overrides.removed)}
+    return measure({"device": "cuda", "call": name, "pass": "100 samples"}, contenders, 3 * seconds)
+
+
 def main() -> None:
     options, results = parser(__doc__).parse_args(), []
     if not standin.IS_ACTIVE:
@@ -139,9 +158,11 @@ def main() -> None:
             labels = {"device": device, "call": name, "pass": "forward + backward" if trains else "forward"}
             results.append(measure(labels, {"ours": (ours, context), "torch": (theirs, overrides.removed)}, seconds))
     step = whole_step(seconds)
-    print(table(results), table([step]), sep="\n\n")
+    models = {"8-layer MLP": mlp((20, *[256] * 7, 3), 256), "12-layer BERT": bert(1, 32, vocab_size=100)}
+    predictions = [prediction(name, case, seconds) for name, case in models.items()]
+    print(table(results), table([step]), table(predictions), sep="\n\n")
     if options.out:
-        save_results(options.out / "host-time-stand-in.json", [*results, step], torch.device("cpu"))
+        save_results(options.out / "host-time-stand-in.json", [*results, step, *predictions], torch.device("cpu"))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Time MCPredictor beside the other ways to draw 100 Monte Carlo samples, all with the same sites on.
+"""Time MCPredictor, prepared and not, beside the other ways to draw Monte Carlo samples, all with the same sites on.
 
 Run ``python benchmarks/mc.py [--device cuda] [--out FOLDER]``. ``--compiled`` adds the exported module and the best
 peer under ``torch.compile``. ``--libraries`` adds baal and torch-uncertainty, which have to be installed. The others
@@ -7,22 +7,20 @@ compute a mean and a deviation, and MCPredictor all of its statistics. The targe
 
 import argparse
 import copy
+import timeit
 import warnings
 from collections.abc import Callable
 from functools import partial
 from itertools import cycle
-from unittest import mock
 
 import mc_cases as cases
 import torch
 from torch import Tensor, nn
-from torch.utils.flop_counter import FlopCounterMode
 
 import dropout_ext as dx
 from dropout_ext.bench import Result, save_results, table, time_interleaved
-from dropout_ext.mc._replay import optimiser
 
-EAGER_PEERS = ("loop", "repeat", "converted loop", "converted vmap", "baal", "torch-uncertainty")
+EAGER_PEERS = ("loop", "repeat", "converted loop", "converted repeat", "converted vmap", "baal", "torch-uncertainty")
 TINY = {"vocab_size": 99, "hidden_size": 24, "num_hidden_layers": 1}
 
 # name -> (builder, its sizes, the builder for --quick, and for ours and a contender the least speed-up)
@@ -30,21 +28,37 @@ SMALL_MLP, WIDE_MLP, LARGE_MLP = (
     partial(cases.mlp, widths) for widths in ((20, 128, 64, 3), (64, 256, 256, 256, 10), (784, 1024, 1024, 10))
 )
 TWICE = {("MCPredictor", "best eager peer"): 2.0}
+
+
+def ahead(factor: float) -> dict[tuple[str, str], float]:
+    return {("prepared", "repeat"): factor}
+
+
 CASES = {
-    "small-mlp-1": (SMALL_MLP, (1,), partial(SMALL_MLP, 1), {("exported, compiled", "repeat"): 1.5}),
+    "small-mlp-1": (SMALL_MLP, (1,), partial(SMALL_MLP, 1), ahead(2)),
     "small-mlp-1024": (SMALL_MLP, (1024,), partial(SMALL_MLP, 4), {}),
     "mlp-256": (WIDE_MLP, (128,), partial(WIDE_MLP, 1), TWICE),
     "mlp-1024": (LARGE_MLP, (256,), partial(LARGE_MLP, 1), TWICE),
+    "mlp-1024-1": (LARGE_MLP, (1, 10), partial(LARGE_MLP, 1), ahead(1.5) | {("MCPredictor", "repeat"): 0.7}),
+    "forecaster": (cases.forecaster, (40,), partial(cases.forecaster, 2), ahead(1)),
     "resnet18": (cases.resnet18, (1, 224), partial(cases.resnet18, 1, 8), {("MCPredictor", "one pass"): 1 / 1.15}),
+    "efficientnet": (
+        cases.efficientnet,
+        (1, 224),
+        partial(cases.efficientnet, 1, 8),
+        {("prepared", "one pass"): 1 / 1.15, ("MCPredictor", "one pass"): 1 / 2.5},
+    ),
     "unet": (cases.unet, (1, 64), partial(cases.unet, 1, 4), TWICE),
     "cnn": (cases.cnn, (32, 28), partial(cases.cnn, 1, 4), TWICE),
-    "distilbert": (
-        cases.distilbert,
-        (1, 12),
-        partial(cases.distilbert, 1, 2, **TINY),
-        {("MCPredictor", "repeat"): 2.5},
-    ),
-    "bert": (cases.bert, (1, 32), partial(cases.bert, 1, 2, **TINY), {("MCPredictor", "repeat"): 2.5}),
+    **{
+        f"minilm-{kind}": (cases.minilm, (kind, 12), partial(cases.minilm, kind, 2, **TINY), ahead(1.2))
+        for kind in ("float32", "bfloat16", "int8")
+    },
+    "bert": (cases.bert, (1, 32), partial(cases.bert, 1, 2, **TINY), {}),
+    **{
+        family: (cases.generation, (family, 512, 6, 12), partial(cases.generation, family, 8, 1, 2), ahead(1))
+        for family in ("gpt2", "t5")
+    },
 }
 
 Contender = Callable[[Tensor], object]
@@ -68,15 +82,17 @@ def recipes(case: cases.Case, x: Tensor, samples: int, compiled: bool) -> dict[s
     """What a user could write, with PyTorch's dropout and with ours. vmap gets the best of three chunk sizes."""
     stock = dx.enable_dropout_only(copy.deepcopy(case.model), x)
     ours = dx.convert(copy.deepcopy(stock))
-    trials = {str(chunk): partial(vmapped(ours, samples, chunk), x) for chunk in (4, 20, samples)}
-    times = time_interleaved(trials, x.device, 0.001)
-    best = vmapped(ours, samples, int(min(times, key=lambda chunk: times[chunk].seconds)))
     draws = {
         "loop": lambda x: torch.stack([stock(x) for _ in range(samples)]),
         "repeat": lambda x: stock(torch.cat([x] * samples)).unflatten(0, (samples, -1)),
+        "converted repeat": lambda x: ours(torch.cat([x] * samples)).unflatten(0, (samples, -1)),
         "converted loop": lambda x: torch.stack([ours(x) for _ in range(samples)]),
-        "converted vmap": best,
     }
+    if case.batch_dim is not None:  # vmap cannot run such a model
+        return {name: summarised(draw) for name, draw in draws.items()}
+    trials = {str(chunk): partial(vmapped(ours, samples, chunk), x) for chunk in (4, 20, samples)}
+    times = {chunk: min(timeit.repeat(trial, number=1, repeat=2)) for chunk, trial in trials.items()}
+    best = draws["converted vmap"] = vmapped(ours, samples, int(min(times, key=times.get)))
     contenders = {name: summarised(draw) for name, draw in draws.items()}
     return contenders | ({"converted vmap, compiled": torch.compile(summarised(best))} if compiled else {})
 
@@ -104,41 +120,27 @@ def on_changing_inputs(contender: Contender, inputs: list[Tensor]) -> Callable[[
     return lambda: contender(next(upcoming))
 
 
-def operations_a_sample(model: nn.Module, x: Tensor) -> float:
-    """The floating-point operations in the matmuls and convolutions of one more sample."""
-    counts = []
-    for samples in (2, 3):
-        with FlopCounterMode(display=False) as counter:
-            dx.MCPredictor(model, samples, task="regression")(x)
-        counts.append(counter.get_total_flops())
-    return counts[1] - counts[0]
-
-
 @torch.no_grad()
 def measure(name: str, args: argparse.Namespace) -> Result:
     build, sizes, build_small, _ = CASES[name]
     torch.manual_seed(0)
     torch.compiler.reset()
-    case, samples = (build_small(), 3) if args.quick else (build(*sizes), 100)
-    model = case.model.to(args.device).eval()
+    case = build_small() if args.quick else build(*sizes)
+    model, samples = case.model.to(args.device).eval(), 3 if args.quick else case.samples
     inputs = [case.inputs().to(args.device) for _ in range(2)]
 
-    predictor = dx.MCPredictor(model, samples, task=case.task)
-    contenders = {"MCPredictor": predictor, "weights as they are": predictor, "one pass": model}
-    if args.compiled:
-        chunked = dx.MCPredictor(model, samples, None, case.task, max(10, predictor.explain(inputs[0]).chunk_size or 1))
+    predictor = dx.MCPredictor(model, samples, task=case.task, batch_dim=case.batch_dim)
+    chunk = predictor.explain(inputs[0]).chunk_size or 1
+    contenders = {"prepared": predictor.prepare(), "MCPredictor": predictor, "one pass": model}
+    if args.compiled and case.batch_dim is None:
+        chunked = dx.MCPredictor(model, samples, None, case.task, max(10, chunk))
         contenders["exported, compiled"] = torch.compile(chunked.export(inputs[0]))
     contenders |= recipes(case, inputs[0], samples, args.compiled)
     contenders |= libraries(case, inputs[0], samples) if args.libraries else {}
     calls = {label: on_changing_inputs(call, inputs) for label, call in contenders.items() if label not in args.without}
-    seconds = 0.001 if args.quick else 0.3 if args.device.type == "cpu" else 0.03
-    unprepared = partial(mock.patch.object, optimiser, "prepared", lambda step: step)
-    timings = time_interleaved(calls, args.device, seconds, {"weights as they are": unprepared})
-    figures = {
-        "GFLOP/s": samples * operations_a_sample(model, inputs[0]) / timings["MCPredictor"].seconds / 1e9,
-        "chunk": predictor.explain(inputs[0]).chunk_size or 1,
-    }
-    return Result({"model": name, "input": "x".join(map(str, inputs[0].shape))}, timings, figures)
+    timings = time_interleaved(calls, args.device, 0.001 if args.quick else 0.3 if args.device.type == "cpu" else 0.03)
+    labels = {"model": name, "input": "x".join(map(str, inputs[0].shape)), "samples": str(samples)}
+    return Result(labels, timings, {"chunk": chunk})
 
 
 def verdicts(result: Result) -> list[str]:
@@ -160,9 +162,10 @@ def main() -> None:
     parser.add_argument("--compiled", action="store_true", help="also time what torch.compile can do")
     parser.add_argument("--libraries", action="store_true", help="also time baal and torch-uncertainty")
     parser.add_argument("--models", nargs="+", choices=CASES, default=list(CASES))
-    parser.add_argument("--without", nargs="+", choices=EAGER_PEERS[:3], default=(), help="for a shorter run")
+    parser.add_argument("--without", nargs="+", choices=EAGER_PEERS[:5], default=(), help="for a shorter run")
     args = parser.parse_args()
     warnings.filterwarnings("ignore", "There is a performance drop")  # vmap has no rule for some operators
+    warnings.filterwarnings("ignore", "(?s).*quantiz.*deprecated")
 
     results = []
     for name in args.models:

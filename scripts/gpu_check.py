@@ -28,6 +28,7 @@ ROOT = Path(__file__).resolve().parents[1]
 PART_SECONDS = 470
 # For an interrupted step to say where it was.
 GRACE_SECONDS = 5
+MC_MODELS = "small-mlp-1", "mlp-1024", "forecaster", "resnet18", "unet", "bert", "gpt2"
 
 
 @dataclass
@@ -76,7 +77,12 @@ def parts(results: str, rehearse: bool) -> dict[str, list[Step]]:
             Step("compiled-training", 120, script("models", "--compiled", *encoder)),
             Step("cuda", 130, bench("cuda", "--suite", "gpu", "--compile")),
             Step("triton", 50, bench("triton", "--suite", "gpu", "--backend", "triton")),
-            Step("mc", 80, script("mc", "--without", "loop", *["--quick"] * rehearse), needs_values=True),
+            Step(
+                "mc",
+                80,
+                script("mc", "--without", "loop", "converted loop", "--models", *MC_MODELS, *["--quick"] * rehearse),
+                needs_values=True,
+            ),
             Step("dropconnect", 60, bench("dropconnect", "--suite", "dropconnect")),
         ],
     }

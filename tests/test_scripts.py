@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 from dropout_ext.bench import load_results
 
@@ -39,14 +40,29 @@ def test_demo(run, tmp_path, capsys):
     assert image.imread(tmp_path / "digits.png").std() > 0.1
 
 
+def test_scoring_goes_on_after_it_was_killed(monkeypatch, tmp_path):
+    def score(folder):
+        monkeypatch.setattr(sys, "argv", ["score_rows.py", str(folder), "--rows", "50", "--batch", "8"])
+        runpy.run_path(str(ROOT / "examples/score_rows.py"), run_name="__main__")
+        return sorted(folder.iterdir())
+
+    paths = score(tmp_path)
+    whole = [torch.load(path).entropy for path in paths]
+    for path in paths[3:]:
+        path.replace(tmp_path / "unfinished")
+    assert score(tmp_path) == paths
+    assert sum(map(len, whole)) == 50
+    torch.testing.assert_close([torch.load(path).entropy for path in paths], whole)
+
+
 def test_speed_benchmark(run, tmp_path):
     pytest.importorskip("torchvision")
     pytest.importorskip("transformers")
     run("benchmarks/mc.py")
     results = [result for path in tmp_path.iterdir() for result in load_results(path)[1]]
-    assert len(results) == 9
+    assert len(results) == 16
     for result in results:
-        assert {"MCPredictor", "repeat", "converted loop", "converted vmap"} <= result.timings.keys()
+        assert {"prepared", "MCPredictor", "repeat", "converted loop"} <= result.timings.keys()
         assert result.figures["chunk"] > 1
 
 

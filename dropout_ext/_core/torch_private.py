@@ -202,8 +202,7 @@ hide_storage = getattr(torch._C, "_set_storage_access_error_msg", None)
 # Makes any request for a writable pointer into a tensor's storage an error.
 refuse_pointers = find("torch._C:_set_throw_on_mutable_data_ptr")
 # Sets this thread's count of the frames compiled within a call with ``fullgraph=True``, and returns the old one.
-set_compiled_frame_count = getattr(_frames, "set_fullgraph_compiled_frame_count", None) if has(_frames) else None
-set_compiled_frame_count = set_compiled_frame_count or (lambda count: 0)
+set_compiled_frame_count = getattr(has(_frames) and _frames, "set_fullgraph_compiled_frame_count", lambda count: 0)
 NEEDED_TO_END_A_PASS = (
     *(TorchDispatchMode, no_torch_function, pop_mode, tell_guards_of_mode),
     *(_no_dispatch_modes, _no_function_modes, _no_transforms),
@@ -281,6 +280,16 @@ def onednn_weight(weight: Tensor) -> Tensor:
 def onednn_linear(x: Tensor, packed: Tensor, bias: Tensor | None) -> Tensor:
     # Its fused ReLU is left unused, because it turns NaN into 0.
     return torch.ops.mkldnn._linear_pointwise(x, packed, bias, "none", [], "")
+
+
+def named_source(name: str) -> Any:
+    return find_now("torch._dynamo.source:ConstantSource")(name)
+
+
+def evaluated(expression: Any, values: dict[Any, Any]) -> Any:
+    """A condition on symbolic sizes, computed with Python's operators from a value for each symbol."""
+    arithmetic = find_now("torch.utils._sympy.reference:PythonReferenceAnalysis")
+    return find_now("torch.utils._sympy.interp:sympy_interp")(arithmetic, values, expression)
 
 
 def fake_mode_with(sizes: Any) -> Any:

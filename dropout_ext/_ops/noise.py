@@ -18,7 +18,7 @@ from .._core.checks import check_supported, sum_dtype
 from .._core.entry import Plan, converting
 from .._core.keys import Key, moved
 from .._core.layout import Dims, Layout, Walk, allocator, empty_in_order, fits, layout_of, mask_shape
-from .._core.noise_kinds import Noise, gradient_kind, noise_of
+from .._core.noise_kinds import BERNOULLI, GAUSSIAN, Noise, gradient_kind, noise_of
 from .._core.plain import is_plain
 from .._core.primitive import Primitive, Run, batch_first
 from .._core.torch_private import one_level_function
@@ -46,6 +46,15 @@ def _apply_values(x: Tensor, z: Tensor, noise: Noise, out: Tensor) -> None:
     z = z.to(x.dtype)
     # Through .data, as a kernel would write: the caller does autograd's bookkeeping.
     out.data.copy_(torch.addcmul(noise.shift + noise.shift_z * z, x, noise.gain + noise.gain_z * z))
+
+
+def with_fresh_noise(x: Tensor, key: Tensor, kind: str, p: float, *walk: Any) -> Tensor:
+    """The operator's distribution from PyTorch's own random numbers, for a runtime that has no keys."""
+    noise, shape = noise_of(kind, p), mask_shape(x.shape, Walk(*walk)) if walk else x.shape
+    z = (torch.randn if noise.distribution == GAUSSIAN else torch.rand)(shape, dtype=torch.float32, device=x.device)
+    z = (z >= noise.threshold / 2**32 if noise.distribution == BERNOULLI else z).to(x.dtype)
+    out = x * (noise.gain + noise.gain_z * z)
+    return out + (noise.shift + noise.shift_z * z) if noise.shift or noise.shift_z else out
 
 
 def copier_for(kernel: Kernel, x: Tensor | None, layout: Layout) -> Callable[[Tensor], Tensor] | None:

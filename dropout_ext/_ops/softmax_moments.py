@@ -101,18 +101,18 @@ class SoftmaxMoments(Primitive):
 
 
 class SoftmaxSummary(Primitive):
-    """The mean, the deviation, and as (4, outer, inner) the scores that a `Prediction` holds.
+    """The mean and the deviation, of this shape, and the four scores of a `Prediction` as (4, *score_shape).
 
-    With ``classes_last``, the first two are (outer, inner, classes).
+    With ``classes_last``, the first two have their elements in the order (outer, inner, classes).
     """
 
     schema = (
         "softmax_summary(Tensor origin, Tensor sums, Tensor squares, Tensor entropy, Tensor votes, int samples, "
-        "bool classes_last) -> (Tensor, Tensor, Tensor)"
+        "bool classes_last, SymInt[] shape, SymInt[] score_shape) -> (Tensor, Tensor, Tensor)"
     )
 
     def plan(self, origin: Tensor, *rest: Any) -> Run:
-        _check_sums((origin, *rest[:-2]), origin.shape, origin)
+        _check_sums((origin, *rest[:4]), origin.shape, origin)
         kernel = kernel_for("softmax_summary", origin.device)
         if kernel is None or origin.dtype != torch.float32 or not origin.numel():
             return self.reference
@@ -120,25 +120,25 @@ class SoftmaxSummary(Primitive):
 
         def run(*totals_and_options: Any) -> tuple[Tensor, ...]:
             results = empty(), empty(), empty_scores()
-            kernel.run(*results, totals_and_options[:-2], *totals_and_options[-2:])
+            kernel.run(*results, totals_and_options[:5], *totals_and_options[5:7])
             return results
 
         return run
 
     def fake(self, origin: Tensor, *rest: Any) -> tuple[Tensor, ...]:
-        outer, classes, inner = origin.shape
-        shape = (outer, inner, classes) if rest[-1] else origin.shape
-        return origin.new_empty(shape), origin.new_empty(shape), origin.new_empty(4, outer, inner)
+        *_, shape, score_shape = rest
+        return origin.new_empty(shape), origin.new_empty(shape), origin.new_empty((4, *score_shape))
 
     def expansion(
         self, origin: Tensor, sums: Tensor, squares: Tensor, entropies: Tensor, votes: Tensor, *options: Any
     ) -> tuple[Tensor, ...]:
-        samples, classes_last = options
+        samples, classes_last, shape, score_shape = options
         mean, std = mean_and_std(origin, sums, squares, samples)
         entropy, expected = _entropy(mean, 1), entropies / samples
         dissent = ((samples - votes.amax(1)).double() / samples).masked_fill(entropy.isnan(), torch.nan)
         scores = torch.stack([entropy, expected, (entropy - expected).clamp_min(0), dissent])
-        return tuple(x.to(origin.dtype) for x in (*((mean.mT, std.mT) if classes_last else (mean, std)), scores))
+        mean, std = ((x.mT if classes_last else x).to(origin.dtype).reshape(shape) for x in (mean, std))
+        return mean, std, scores.to(origin.dtype).reshape(4, *score_shape)
 
 
 SOFTMAX_MOMENTS, SOFTMAX_SUMMARY = SoftmaxMoments(), SoftmaxSummary()

@@ -80,6 +80,14 @@ class Read(NamedTuple):
     place: object
 
 
+class Exported(NamedTuple):
+    """For a pass that is traced, on tensors that have no values."""
+
+    keys: Tensor  # one for each mask
+    state: Mapping[int, Tensor]  # what stands for each of the model's tensors, by its id
+    mask_origins: Mapping[Stream, tuple[bool, bool]]  # from a real pass
+
+
 class Settings(NamedTuple):
     """What differs between the passes of one call."""
 
@@ -90,6 +98,6 @@ class Settings(NamedTuple):
     eval_norms: Container[str] = ()  # modules whose norms use their running statistics, whatever their flags say
     last: tuple[str, int] | None = None  # for sites="last": the site, and the index of its call
     batch_dims: Mapping[tuple, tuple[int, ...]] | None = None  # for consistent=True: where each mask repeats
-    exported_keys: Tensor | None = None  # for export: a key for each mask
+    exported: Exported | None = None
     watches_only_randomness: bool = False  # for a larger batch: other operators run at their full speed
     expects_trial: bool = False  # if the model reads a flag, a later pass will probably be recorded instead

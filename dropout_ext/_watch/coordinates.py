@@ -21,6 +21,8 @@ def by_coordinates(walk: Walk, shape: Sequence[int], batch_dims: tuple[int, ...]
         fault = "has the examples along its last dimension"
     elif any(shape[dim] > room for dim in own):
         fault = f"has more than {room} entries along one dimension"
+    elif not all(type(size) is int for size in shape):  # it is being traced, after a real pass
+        return walk
     else:
         try:
             return layout_of(tuple(shape), *walk).walk

@@ -29,11 +29,12 @@ _SHARED = (
     *("asyncio", "concurrent", "enum", "logging", "multiprocessing", "queue", "subprocess", "threading", "weakref"),
     *("torch.distributed.", "torch.utils.data."),
 )
+_by_class: Any = lru_cache(maxsize=1024)
 
 
-@lru_cache(maxsize=1024)
+@_by_class
 def _kind_of(cls: Any) -> str:
-    kinds = {
+    kinds: dict[str, Any] = {
         "leaf": (Tensor, torch.Generator),
         "script": torch.jit.ScriptModule,
         "module": nn.Module,
@@ -52,13 +53,13 @@ def _kind_of(cls: Any) -> str:
     return "shared" if is_shared or cls is object or hasattr(cls, "__del__") or issubclass(cls, partial) else "object"
 
 
-@lru_cache(maxsize=1024)
+@_by_class
 def _slots_of(cls: type) -> list[str]:
     members = (x for base in cls.__mro__ if "__slots__" in vars(base) for x in vars(base).values())
     return [x.__name__ for x in members if type(x) is MemberDescriptorType]
 
 
-@lru_cache(maxsize=1024)
+@_by_class
 def _without_finalizer(cls: type) -> type:
     return type(cls.__name__, (cls,), {"__del__": lambda _: None}) if hasattr(cls, "__del__") else cls
 
@@ -203,7 +204,7 @@ class Copier:
         scope = function.__globals__
         named = {name: scope[name] for name in _globals_read_by(function.__code__) if name in scope}
         moved = {name: new for name, x in named.items() if (new := self.copies.get(id(x), x)) is not x}
-        parts = [function.__defaults__, function.__closure__, function.__kwdefaults__]
+        parts: list[Any] = [function.__defaults__, function.__closure__, function.__kwdefaults__]
         if not ((new := self._changed(parts)) or moved):
             return function
         defaults, closure, keywords = new or parts

@@ -178,7 +178,7 @@ class Executor:
         if operator.with_generator is None and operator.is_composite:
             return self._decomposed(operator, args, kwargs)
         visit, has_own_generator = self.visits.draw(operator.name), not is_default_generator(named.get("generator"))
-        if has_own_generator or operator.with_generator is None or self.settings.exported_keys is not None:
+        if has_own_generator or operator.with_generator is None or self.settings.exported:
             reason = "draws from a generator of the model's own" if has_own_generator else "takes no generator"
             self.recorder.refuse(f"{operator.name} {reason}")
             out = self._execute(operator, args, kwargs)

@@ -3,7 +3,7 @@
 import inspect
 import random
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
@@ -11,14 +11,6 @@ import torch
 
 from .._core.keys import folded_key, signed
 from .operators import Operator, tensors_in
-
-
-def key_at(root: Sequence[int], path: tuple[int, ...], sample: int) -> list[int]:
-    """The key of a sample in the stream that ``root`` gives when these numbers are folded into it."""
-    seed, offset = root[0], root[1]
-    for n in path:
-        seed, offset = folded_key(seed, offset, n)
-    return [seed, signed(offset + sample)]
 
 
 class Stream(NamedTuple):
@@ -44,6 +36,14 @@ class Stream(NamedTuple):
         """Runs any random operator on this sample's generator."""
         device = named.get("device") or next((x.device for x in tensors_in(named.values())), "cpu")
         return operator.with_generator(**named | {"generator": self.generator(sample, device)})
+
+
+def key_at(root: Stream, path: tuple[int, ...], sample: int) -> list[int]:
+    """The key of a sample in the stream with this path from ``root``."""
+    seed, offset, _, _ = root
+    for n in path:
+        seed, offset = folded_key(seed, offset, n)
+    return [seed, signed(offset + sample)]
 
 
 def is_default_generator(generator: torch.Generator | None) -> bool:

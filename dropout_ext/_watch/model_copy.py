@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from .._core import torch_private
-from .call import ModelCall
+from .call import Exported, ModelCall
 from .copies import Copier, copy_of_tensor
 from .generators import PythonGenerators, is_default_generator
 from .operators import ORDINARY, storage_of
@@ -86,6 +86,10 @@ class ModelTensors:
         raise RunAgain
 
     @property
+    def originals(self) -> list[Tensor]:
+        return [x for x, _ in self._pairs if storage_of(x) is not None]
+
+    @property
     def has_changed(self) -> bool:
         return bool(self.clones) or any(
             _memory_id(x) != _memory_id(new) for x, new in self._pairs if x.is_cpu or x.is_cuda
@@ -147,7 +151,7 @@ class TrainingFlags:
 class ModelCopy:
     """The model, the inputs and the function that picks the output, all copied for one sample."""
 
-    def __init__(self, call: ModelCall, sample: int, is_exported: bool) -> None:
+    def __init__(self, call: ModelCall, sample: int, exported: Exported | None) -> None:
         self.tensors, self.inputs = ModelTensors(call), dict[int, Tensor]()
         copier, generators = Copier(copies_modules=True), count()
 
@@ -159,13 +163,13 @@ class ModelCopy:
         def own_state(x: Any) -> Any:
             if not isinstance(x, Tensor):
                 return own_generator(x)
-            return x if is_exported else self.tensors.copy_of(x)  # an exported module holds the very parameters
+            return exported.state.get(id(x), x) if exported else self.tensors.copy_of(x)
 
         def own_input(x: Any) -> Any:
             if not isinstance(x, Tensor):
                 return own_generator(x)
             new = self.inputs[id(x)] = copy_of_tensor(x.detach() if x.requires_grad else x)
-            return new.requires_grad_() if x.requires_grad and not is_exported else new
+            return new.requires_grad_() if x.requires_grad and not exported else new
 
         copier.add(call.model, own_state)
         copier.add(inputs := (call.args, call.kwargs), own_input)
@@ -175,7 +179,7 @@ class ModelCopy:
         self.modules: dict[str, nn.Module] = dict(self.model.named_modules())
         self._copies = copier.copies
 
-        forwards, scopes = {}, {}
+        forwards, scopes = dict[type, Any](), {}
         for name, module in self.modules.items():
             cls, table = type(module), vars(module)
             if torch_private.is_uninitialised(table):

@@ -37,6 +37,7 @@ _CAST_INSIDE = (
     *("einsum", "tensordot", "inner", "linalg_matmul", "linalg_multi_dot"),
 )
 _CHANNELS_LAST = (0, 2, 3, 1)
+_ANY_RATE = 0.5 - 2**-30
 
 _signature = cache(inspect.signature)
 
@@ -45,6 +46,8 @@ class Observer(Executor):
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
         self.streams: dict[Stream, int] = {}  # numbered in the order of their first use
+        # Whether each mask's input comes from a convolution, and whether it is older than the pass.
+        self.mask_origins: dict[Stream, tuple[bool, bool]] = {}
         self._parts = count()  # numbers the masks of the running site
         self._expanded_batch_dims: tuple[int, ...] | None = None  # while a fused operator runs as its expansion
 
@@ -84,6 +87,9 @@ class Observer(Executor):
         own = getattr(args[0], "dropout_ext_stream", None)
         return self.ordinary(operator, args, kwargs) if own is None else self._key_of(own.folded(int(args[1])))
 
+    def clone(self, operator: Operator, args: tuple, kwargs: dict[str, Any]) -> Any:
+        return args[0] if hasattr(args[0], "dropout_ext_stream") else self.ordinary(operator, args, kwargs)
+
     def ours(self, operator: Operator, args: tuple, kwargs: dict[str, Any]) -> Any:
         primitive = OPERATORS[operator.op]
         own = getattr(args[primitive.tensors], "dropout_ext_stream", None) if primitive.draws_noise else None
@@ -99,7 +105,7 @@ class Observer(Executor):
             batch_dims = self._batch_dims(visit, next(self._parts), x.shape)
         if primitive is NOISE:
             kind, p, *given = options
-            walk = self._walk_for(x, Walk(*given), batch_dims, visit)
+            walk = self._walk_for(x, Walk(*given), batch_dims, visit, own)
             options, order = (kind, p, *walk), None if walk.order == given[0] else given[0]
         elif primitive is DROPCONNECT:
             if batch_dims and options[-1]:
@@ -113,8 +119,8 @@ class Observer(Executor):
         visit.streams.add(own)
         visit.device = "cpu" if x.is_cpu else x.device.type
         visit.elements += _mask_size(primitive, *args[:2])
-        keys, index = self.settings.exported_keys, self.streams.setdefault(own, len(self.streams))
-        key = own.key(self.settings.sample) if keys is None else keys[index]
+        exported, index = self.settings.exported, self.streams.setdefault(own, len(self.streams))
+        key = exported.keys[index] if exported else own.key(self.settings.sample)
 
         def compute(*args: Any) -> Any:
             if primitive is ATTENTION and not self._is_real(visit):
@@ -125,15 +131,18 @@ class Observer(Executor):
         operator, execute = operator_of(primitive.operator), partial(self._execute, compute=compute)
         return self.recorder.record(operator, (*tensors, None, *options), {}, execute, own)
 
-    def _walk_for(self, x: Tensor, walk: Walk, batch_dims: tuple[int, ...] | None, visit: Visit) -> Walk:
+    def _walk_for(self, x: Tensor, walk: Walk, batch_dims: tuple[int, ...] | None, visit: Visit, own: Stream) -> Walk:
         """A site's mask depends on no layout, so that a replay and the loop draw the same one.
 
         Feature maps are masked in the order in which convolutions run fastest.
         """
-        memory = self.origins.memory_of(self.recorder.values(x))
-        is_image = memory is not None and memory.is_image and x.dim() == 4 and not walk.sampled
-        walk = Walk(_CHANNELS_LAST if is_image else tuple(range(x.dim())), *walk[1:])
-        is_weight = memory is None and not batch_dims
+        if self.settings.exported:
+            is_image, is_older = self.settings.exported.mask_origins[own]
+        else:
+            memory = self.origins.memory_of(self.recorder.values(x))
+            is_image, is_older = self.mask_origins[own] = memory is not None and memory.is_image, memory is None
+        order = _CHANNELS_LAST if is_image and x.dim() == 4 and not walk.sampled else tuple(range(x.dim()))
+        walk, is_weight = Walk(order, *walk[1:]), is_older and not batch_dims
         return walk if batch_dims is None or is_weight else by_coordinates(walk, x.shape, batch_dims, visit.site)
 
     # ---- PyTorch's dropout
@@ -219,7 +228,8 @@ class Observer(Executor):
         named = dict(bound.arguments)
         rate = next(name for name in RATES if name in named)
         key = "dropout_key" if "dropout_key" in named else "key"
-        given = float(named[rate].detach().mean()) if isinstance(named[rate], Tensor) else named[rate]
+        if isinstance(given := named[rate], Tensor):  # its value is only for the list of sites
+            given = _ANY_RATE if self.settings.exported else float(given.detach().mean())
         visit = self._visit(
             "attention" if rate == "dropout_p" else function.__name__, given, named.get("training", True)
         )
@@ -241,9 +251,9 @@ class Observer(Executor):
     def _stream_for(self, visit: Visit, source: Tensor | torch.Generator | None) -> Stream:
         stream = self.call.stream
         if isinstance(source, Tensor):  # calls that the model gives one key share a mask, a new one for each sample
-            if self.settings.exported_keys is not None:
+            if self.settings.exported:
                 raise RuntimeError(f"{visit.site} has a key of the model's own, whose value only Python can read")
-            return Stream(*source.tolist(), path=None).folded((stream.seed ^ stream.offset) % 2**63)
+            return Stream(*source.tolist())._replace(path=None).folded((stream.seed ^ stream.offset) % 2**63)
         if source is not None and not is_default_generator(source):
             self.recorder.refuse(f"{visit.site} draws from a generator of the model's own")
             if self._is_real(visit):
@@ -271,6 +281,7 @@ _BY_NAME: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(NORMS, Observer.norm),
     "native_dropout": Observer.native_dropout,
     "scaled_dot_product_attention": Observer.attention,
+    "clone": Observer.clone,
     "lift_fresh": Observer.from_python,
 }
 # By the id of each operator, since its hash is written in Python.

@@ -61,6 +61,7 @@ class Pass:
     mask_shapes: dict[tuple, torch.Size]
     used_draws: dict[tuple[str, int], str]
     streams: dict[Stream, int]
+    mask_origins: dict[Stream, tuple[bool, bool]]
     python_draws: str | None  # how the model drew from Python or NumPy, if it did
     tensors: ModelTensors
     recorder: Any
@@ -95,7 +96,7 @@ def _is_plain_list(value: Any) -> bool:
 class _Run:
     def __init__(self, call: ModelCall, settings: Settings, recorder: type[Recorder]) -> None:
         self._call, self._settings, self._thread = call, settings, threading.get_ident()
-        self._copy = ModelCopy(call, settings.sample, settings.exported_keys is not None)
+        self._copy = ModelCopy(call, settings.sample, settings.exported)
         self._observer = Observer(call, settings, self._copy, recorder)
         self._reads: dict[Read, bool] = {}
         self._refusal: RuntimeError | None = None  # raised at the end, since the model might catch it
@@ -246,6 +247,7 @@ class _Run:
             mask_shapes=observer.mask_shapes,
             used_draws=observer.used_draws,
             streams=observer.streams,
+            mask_origins=observer.mask_origins,
             python_draws=self._copy.python_generators.what_drew(),
             tensors=self._copy.tensors,
             recorder=observer.recorder,

@@ -8,11 +8,13 @@ in less time wherever that is safe.
 from ._batch_bald import batch_bald
 from ._enable import enable_dropout_only
 from ._explanation import Explanation, Site
+from ._export.module import ExportedPredictor
 from ._prediction import Prediction
 from ._predictor import MCPredictor, mc_dropout_predict
 
 __all__ = [
     "Explanation",
+    "ExportedPredictor",
     "MCPredictor",
     "Prediction",
     "Site",

@@ -27,7 +27,8 @@ class Prediction:
     samples: Any  # how many were drawn; with keep_samples=True, the samples themselves along dimension 0
     mean: Tensor
     std: Tensor  # with divisor samples - 1
-    _scores: tuple[Tensor, ...] = ()  # entropy, expected entropy, mutual information, variation ratio
+    # Entropy, expected entropy, mutual information and variation ratio, in a tuple or along dimension 0.
+    _scores: Any = ()
     quantiles: Tensor | None = None  # along dimension 0, if they were asked for
     _standard_error: Tensor | None = None  # where a tolerance has stopped batches at different counts
 
@@ -74,7 +75,7 @@ class Prediction:
         return combined([self], lambda parts, _: _each(lambda x: x.to(device), parts[0]))
 
     def _score(self, index: int) -> Tensor:
-        if not self._scores:
+        if not len(self._scores):
             raise AttributeError("a regression has no entropies or votes: it has mean, std and standard_error")
         return self._scores[index]
 

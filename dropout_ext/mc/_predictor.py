@@ -13,11 +13,12 @@ import torch
 from torch import Tensor, nn
 
 from .._core.checks import check_count
-from .._core.keys import draw_key_tensor, make_key, signed
+from .._core.keys import make_key, ready_key, signed
 from .._watch import Choice, ModelCall, Stream, tensors_among, unwrapped
 from . import _collect, _loader, _options
 from ._draws import Chunk, Draws, Options
 from ._explanation import Explanation, batching_of, sites_of, why_not_random
+from ._export.module import ExportedPredictor
 from ._outputs import Selector, selected, to_summarise
 from ._prediction import Prediction
 from ._prepared import Prepared
@@ -27,7 +28,7 @@ from ._statistics import Head, Statistics, ValueCheck, with_samples
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
 
-_SAMPLES_TO_EXPLAIN, _CPU = 16, torch.device("cpu")
+_SAMPLES_TO_EXPLAIN, _ON_CPU = 16, torch.empty(0, device="cpu")
 # Whatever these make is taken to be logits, unless it sums to 1.
 _LINEAR_LAYERS = ("linear", "addmm", "mm", "bmm", "matmul", "einsum", "conv1d", "conv2d", "conv3d", "batch_norm")
 
@@ -164,27 +165,40 @@ class MCPredictor:
 
     def explain(self, /, *args: Any, **kwargs: Any) -> Explanation:
         """Each site with its rate and state, and how a call with these inputs is batched. It draws a few samples."""
-        call = self._call(args, kwargs, Stream(*make_key(self.seed or 0, device="cpu").tolist()), is_raw=True)
+        call = self._call(args, kwargs, self._fixed_stream(), is_raw=True)
         call.lists_sites = True
         draws = Prepared().draws(call, self._sampling, "") if self._prepared else Draws(call, self._sampling)
         deque(draws.chunks(range(_SAMPLES_TO_EXPLAIN if draws.is_random() else 0)), maxlen=0)
         is_looped = draws.why_not_replayed and not draws.may_be_one_batch
         return Explanation(sites_of(draws), None if is_looped else draws.chunk_size, batching_of(draws))
 
-    def export(self, /, *example_args: Any, **example_kwargs: Any) -> nn.Module:
-        """A plain module that gives this predictor's result, for inputs of these shapes and any batch size.
+    def export(self, /, *example_args: Any, dynamic_shapes: Any = None, **example_kwargs: Any) -> ExportedPredictor:
+        """A plain module that gives this predictor's result, with none of the model's Python in it.
 
-        It holds none of the model's Python, shares the model's parameters, and draws fresh masks on every call. It
-        works under ``torch.compile``, ``torch.export`` and autograd, and never waits for a GPU. It runs all samples
-        at once, or ``chunk_size`` of them if that was given. A model that has to run once a sample is refused.
+        It shares the model's parameters, and works under ``torch.compile``, ``torch.export``, autograd and pickle.
+        With a seed it is a fixed function, and without one it draws fresh masks and also exports to ONNX. It runs all
+        samples at once, or ``chunk_size`` of them if that was given. A model that cannot be replayed is refused.
+
+        Args:
+            dynamic_shapes: The sizes that may differ from the examples', as ``torch.export.export`` takes them. By
+                default only the batch size may.
+
+        Example:
+            >>> free = [{0: torch.export.Dim("batch"), 1: torch.export.Dim("length")}]
+            >>> served = dx.MCPredictor(nn.Dropout(), task="regression").export(torch.ones(2, 5), dynamic_shapes=free)
+            >>> served(torch.ones(3, 9)).std.shape
+            torch.Size([3, 9])
         """
-        from ._export import exported  # imports PyTorch's tracer
+        from ._export.build import example_for, exported  # imports PyTorch's tracer
 
-        if self._tolerance is not None or self._consistent:
-            raise ValueError("an exported module draws a fixed number of fresh masks: drop tolerance= and consistent=")
-        draws = self._draws(example_args, example_kwargs, Stream(0, 0), ALONE)
+        if self._tolerance is not None:
+            raise ValueError("an exported module draws a fixed number of samples, so it cannot go with tolerance=")
+        call = self._call(example_args, example_kwargs, self._fixed_stream(), is_raw=False)
+        call, free = example_for(call, dynamic_shapes, self._batch_dim or 0)
+        batch_dim = self._batch_dim if self._consistent else None  # here it only says where the examples are
+        draws = _checked(Draws(call, self._sampling._replace(batch_dim=batch_dim)))
         self._predict(draws, ALONE)  # for its checks of the output, which the module cannot make
-        return exported(draws, self._heads, self.samples, self.chunk_size, self._quantiles)
+        return exported(draws, free, self._heads, self._quantiles, self.seed is not None, dynamic_shapes is not None)
 
     def predict_loader(
         self,
@@ -282,9 +296,12 @@ class MCPredictor:
             parts[name] = _loader.Part(results[name].to("cpu"), dim, class_dim)
         return parts
 
+    def _fixed_stream(self) -> Stream:
+        return Stream(signed(int(self.seed or 0)), 0)
+
     def _stream(self) -> Stream:
-        key = draw_key_tensor(_CPU).tolist() if self.seed is None else [signed(int(self.seed)), 0]
-        return Stream(*self._ranks.gathered(key)[0])
+        stream = Stream(*ready_key(_ON_CPU, None, False)) if self.seed is None else self._fixed_stream()
+        return self._ranks.gathered(stream)[0]
 
     @property
     def _sampling(self) -> Options:
@@ -299,12 +316,7 @@ class MCPredictor:
         if ranks.size > 1:
             ranks.check_same((self.samples, fingerprint((args, kwargs))), "inputs and number of samples")
         call, prepared = self._call(args, kwargs, stream, is_raw), self._prepared
-        draws = prepared.draws(call, self._sampling, str(is_raw)) if prepared else Draws(call, self._sampling)
-        if not (draws.first.makers or draws.why_not_replayed):
-            raise ValueError("the model's output has no tensor in a tuple, list or dict: pick one with output=")
-        if not draws.is_random():
-            raise RuntimeError(why_not_random(Draws(replace(call, lists_sites=True), Options(self.samples))))
-        return draws
+        return _checked(prepared.draws(call, self._sampling, str(is_raw)) if prepared else Draws(call, self._sampling))
 
     def _raw_chunks(self, args: tuple, kwargs: dict[str, Any]) -> Iterator[Chunk]:
         draws = self._draws(args, kwargs, self._stream(), self._ranks, is_raw=True)
@@ -360,6 +372,14 @@ class MCPredictor:
             if keep_samples or self._quantiles:
                 results[name] = with_samples(result, kept[index][:count], head, self._quantiles, keep_samples)
         return results
+
+
+def _checked(draws: Draws) -> Draws:
+    if not (draws.first.makers or draws.why_not_replayed):
+        raise ValueError("the model's output has no tensor in a tuple, list or dict: pick one with output=")
+    if not draws.is_random():
+        raise RuntimeError(why_not_random(Draws(replace(draws.call, lists_sites=True), Options(2))))
+    return draws
 
 
 def _check_classes_are_known(head: Head, shape: torch.Size, call: ModelCall) -> None:

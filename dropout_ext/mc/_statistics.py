@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import lru_cache
 from math import prod
 from typing import Any, NamedTuple
 
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor
 
 from .._core.checks import sum_dtype
+from .._core.layout import allocator
 from .._ops.softmax_moments import SOFTMAX_MOMENTS, SOFTMAX_SUMMARY, add_deviations, mean_and_std, squared_deviations
 from ._prediction import Prediction
 from ._ranks import ALONE, Ranks
@@ -109,23 +111,42 @@ def with_samples(
     return replace(result, samples=values if keep else result.samples, quantiles=quantiles)
 
 
+class _Shapes(NamedTuple):
+    sizes: tuple[int, ...]  # of one sample, as (outer, classes, inner)
+    scores: tuple[int, ...]
+    is_transposed: bool  # whether the sums swap outer and inner
+    totals: list[tuple[tuple[int, ...], torch.dtype]]  # those of a `SoftmaxSums`, or for regression its first three
+
+
+def _shapes_for(head: Head, shape: tuple[int, ...], dtype: torch.dtype, may_transpose: bool = True) -> _Shapes:
+    sizes, scores = (1, 2 if head.task == "multilabel" else 1, prod(shape)), shape
+    if (dim := head.class_dim_in(shape)) is not None:
+        sizes, scores = (prod(shape[:dim]), shape[dim], prod(shape[dim + 1 :])), (*shape[:dim], *shape[dim + 1 :])
+    is_transposed = may_transpose and dim == len(shape) - 1 and sizes[1] < _FEW_CLASSES and sizes[0] > 1
+    own, wide = sizes[:: -1 if is_transposed else 1], torch.float64
+    totals = [(own, dtype), (own, wide), (own, wide), (own[::2], wide), (own, torch.int32)]
+    return _Shapes(sizes, scores, is_transposed, totals[: 3 if head.task == "regression" else 5])
+
+
+@lru_cache(maxsize=256)
+def _plan_for(head: Head, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> tuple[_Shapes, list]:
+    shapes, like = _shapes_for(head, shape, dtype), torch.empty(0, device=device)
+    return shapes, [allocator(like, *total) for total in shapes.totals]
+
+
 class Statistics:
     """Sums deviations from the first sample in float64, so that neither a large mean nor a long run loses digits."""
 
     def __init__(self, head: Head, like: Tensor, differentiable: bool = False) -> None:
         """``like`` is a chunk. The kernels have no gradient, so ``differentiable`` uses PyTorch's operators."""
         self._task, self._probabilities, self._differentiable = head.task, head.probabilities, differentiable
-        self._shape, self._dtype, self.count = (shape := tuple(like.shape[1:])), sum_dtype(like.dtype), 0
-        # One sample as (outer, classes, inner).
-        self._sizes, self._score_shape = (1, 2 if head.task == "multilabel" else 1, prod(shape)), shape
-        if (dim := head.class_dim_in(shape)) is not None:
-            self._score_shape = (*shape[:dim], *shape[dim + 1 :])
-            self._sizes = prod(shape[:dim]), shape[dim], prod(shape[dim + 1 :])
-        self._transposed = dim == len(shape) - 1 and shape[-1] < _FEW_CLASSES
-        sizes, empty, wide = self._sizes[:: -1 if self._transposed else 1], like.new_empty, torch.float64
-        self._totals = [empty(sizes, dtype=self._dtype), empty(sizes, dtype=wide), empty(sizes, dtype=wide)]
-        if head.task != "regression":  # these complete a `SoftmaxSums`
-            self._totals += empty(sizes[::2], dtype=wide), empty(sizes, dtype=torch.int32)
+        self._shape, self._dtype, self.count = tuple(like.shape)[1:], sum_dtype(like.dtype), 0
+        if differentiable or type(like) is not Tensor:
+            self._shapes = _shapes_for(head, self._shape, self._dtype, may_transpose=False)
+            self._totals = [like.new_empty(size, dtype=dtype) for size, dtype in self._shapes.totals]
+        else:
+            self._shapes, empties = _plan_for(head, self._shape, self._dtype, like.device)
+            self._totals = [empty() for empty in empties]
 
     def add(self, chunk: Tensor) -> None:
         """Takes samples along dimension 0."""
@@ -140,8 +161,8 @@ class Statistics:
             values = torch.stack([1 - values if self._probabilities else torch.zeros_like(values), values], 1)
         if self._probabilities:  # the gradient of a logarithm is infinite at 0
             values = values.clamp_min(torch.finfo(self._dtype).tiny if self._differentiable else 0).log()
-        values = values.reshape(count, *self._sizes)
-        values = values.transpose(1, 3) if self._transposed else values
+        values = values.reshape(count, *self._shapes.sizes)
+        values = values.transpose(1, 3) if self._shapes.is_transposed else values
         if self._task == "regression":
             add_deviations(values, *self._totals, first)  # type: ignore[call-arg, arg-type]
         else:
@@ -168,8 +189,8 @@ class Statistics:
             mean, std = (x.to(self._dtype).reshape(self._shape) for x in mean_and_std(*totals, samples))  # type: ignore[call-arg]
             return Prediction(samples, mean, std)
         summary = SOFTMAX_SUMMARY.expansion if self._differentiable else SOFTMAX_SUMMARY
-        mean, std, scores = summary(*totals, samples, self._transposed)
-        if self._task == "multilabel":
-            mean, std = mean[:, 1].clone(), std[:, 1].clone()
-        scores = scores.reshape(4, *self._score_shape).unbind()
-        return Prediction(samples, mean.reshape(self._shape), std.reshape(self._shape), scores)
+        _, score_shape, is_transposed, _ = self._shapes
+        if self._task != "multilabel":
+            return Prediction(samples, *summary(*totals, samples, is_transposed, self._shape, score_shape))
+        mean, std, scores = summary(*totals, samples, False, (2, *self._shape), score_shape)
+        return Prediction(samples, mean[1].clone(), std[1].clone(), scores)

@@ -81,6 +81,19 @@ def recurrent(kind=nn.LSTM, **options):
     return Net(forward, rnn=kind(4, 6, 3, dropout=0.4, **options)), torch.randn(3, 2, 4)
 
 
+def cells():
+    def forward(self, x):
+        state, pair = None, None
+        for _ in range(3):
+            state = self.gru(x, state)
+            pair = self.lstm(self.drop(state), pair)
+            x = self.rnn(pair[0])
+        return x
+
+    parts = {"gru": nn.GRUCell(3, 5), "lstm": nn.LSTMCell(5, 4), "rnn": nn.RNNCell(4, 3, bias=False)}
+    return Net(forward, drop=nn.Dropout(0.3), **parts), torch.randn(2, 3)
+
+
 def packed():
     def forward(self, x):
         sequences = pack_padded_sequence(self.drop(x), [2, 3], enforce_sorted=False)
@@ -211,6 +224,7 @@ MODELS = {
     "lstm": recurrent,
     "bidirectional_gru": lambda: recurrent(nn.GRU, bidirectional=True, batch_first=True),
     "rnn": lambda: recurrent(nn.RNN),
+    "cells": cells,
     "packed": packed,
     "attention": lambda: attention(False),
     "attention_weights": lambda: attention(True),

@@ -2,12 +2,16 @@
 
 import copy
 import io
+import pickle
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import pytest
 import torch
 from torch import nn
 from torch._subclasses import FakeTensorMode
+from torch.export import Dim
+from torch.utils._pytree import tree_leaves
 
 import dropout_ext as dx
 
@@ -27,21 +31,121 @@ def lstm():
     return Net(lambda self, x: self.rnn(self.drop(x))[0][:, -1], drop=nn.Dropout(), rnn=rnn), torch.randn(3, 5, 4)
 
 
-NAMES = "mlp converted cnn unet vit encoder causal_attention if_training our_noise fused dropconnect hand_written"
+def newer_layers():
+    end = Net(lambda self, x: self.norm(x, x), norm=dx.DropoutAddNorm(8, 0.2))
+    layers = nn.Conv2d(2, 2, 1), dx.ConcreteDropout(0.3), dx.DropBlock2d(0.3, 3), end
+    return nn.Sequential(*layers), torch.randn(3, 2, 8, 8)
+
+
+NAMES = "cells converted cnn unet vit encoder causal_attention if_training our_noise fused dropconnect weight_dropout"
+BUILDERS = {name: MODELS[name] for name in NAMES.split()} | {"mlp": mlp, "lstm": lstm, "newer_layers": newer_layers}
+BUILDERS["gpt2"] = lambda: (gpt2(), torch.randint(19, (2, 3)))
+FREE_TEXT = {0: Dim("batch"), 1: Dim("length")}
+
+
+def assert_same_results(ours, truth):
+    torch.testing.assert_close(tree_leaves(ours), tree_leaves(truth), rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.parametrize("name", BUILDERS)
+def test_with_a_seed_any_batch_size_gets_the_predictors_results(name):
+    model, x = BUILDERS[name]()
+    predictor = dx.MCPredictor(model, 6, seed=2**64 - 1, task="regression")
+    module = pickle.loads(pickle.dumps(predictor.export(x)))
+    for batch in (x[:1], torch.cat([x, x[:1] + 1])):
+        assert_same_results(module(batch), predictor(batch))
+
+
+@pytest.mark.parametrize("name", ["cnn", "hand_written"])
+def test_without_a_seed_it_gets_the_predictors_statistics(name):
+    model, x = MODELS[name]()
+    predictor = dx.MCPredictor(model, 1000, task="regression")
+    assert_same_statistics(predictor.export(x)(x[:2]), predictor(x[:2]))
+
+
+@pytest.mark.parametrize("consistent", [False, True])
+def test_text_of_any_length(consistent):
+    predictor, tokens = dx.MCPredictor(gpt2(), 5, 0, class_dim=-1, consistent=consistent), torch.randint(20, (3, 9))
+    free = {"input_ids": FREE_TEXT, "attention_mask": FREE_TEXT}
+    module = predictor.export(tokens[:1, :4], attention_mask=torch.ones_like(tokens[:1, :4]), dynamic_shapes=free)
+    for text in (tokens, tokens[:2, :2], tokens[:1, :1]):
+        mask = torch.ones_like(text)
+        mask[1:, -1] = 0
+        assert_same_results(module(text, attention_mask=mask), predictor(text, attention_mask=mask))
+    with pytest.raises(ValueError, match=r"shape \(3, 8\), but has to be .* \(3, 9\)"):
+        module(tokens, attention_mask=tokens[:, :8])
+
+
+def test_conditions_on_a_free_size_are_checked_in_each_call():
+    model = Net(lambda self, x: self.drop(x) * (2 if x.shape[1] > 4 else 3), drop=nn.Dropout())
+    predictor, x = dx.MCPredictor(model, 5, seed=0, task="regression"), torch.randn(2, 20)
+    module = pickle.loads(pickle.dumps(predictor.export(x[:, :6], dynamic_shapes=[{1: Dim("length", max=9)}])))
+    assert_same_results(module(x[:, :9]), predictor(x[:, :9]))
+    for length, needed in [(4, "length > 4"), (10, "length <= 9")]:
+        with pytest.raises(RuntimeError, match=needed):
+            module(x[:, :length])
 
 
 @pytest.mark.parametrize(
-    "build",
-    [*map(MODELS.get, NAMES.split()), lstm, lambda: (gpt2(), torch.randint(19, (2, 3)))],
-    ids=[*NAMES.split(), "lstm", "gpt2"],
+    ("free", "error", "message"),
+    [
+        ([{1: Dim("width")}], RuntimeError, "needs width to be 6"),
+        ([{2: Dim("width")}], ValueError, "dimension 2 of args"),
+        ([{0: Dim("n"), 1: Dim("n")}], ValueError, "two sizes n"),
+        ([None, None], ValueError, "each of 1 inputs"),
+        ({"x": None}, ValueError, "the inputs are"),
+        ([{0: "batch"}], TypeError, "takes a Dim"),
+    ],
 )
-def test_any_batch_size_gets_the_predictors_statistics(build):
-    model, x = build()
-    predictor = dx.MCPredictor(model, 1000, task="regression")
-    module = predictor.export(x)
-    for batch in (x[:1], torch.cat([x, x[:1] + 1])):
-        with torch.no_grad():
-            assert_same_statistics(module(batch), predictor(batch))
+def test_bad_dynamic_shapes(free, error, message):
+    model = Net(lambda self, x: self.drop(x) + torch.ones(6), drop=nn.Dropout())
+    with pytest.raises(error, match=message):
+        dx.MCPredictor(model, 2).export(torch.randn(4, 6), dynamic_shapes=free)
+
+
+@pytest.mark.parametrize("seed", [0, None])
+def test_consistent_gives_one_function_of_each_example(seed):
+    model, x = mlp()
+    module = dx.MCPredictor(model.double(), 5, seed, "regression", consistent=True).export(x[:1].double())
+    x = x.double().repeat(2, 1).requires_grad_()
+    torch.testing.assert_close(*module(x).mean.split(4))
+    assert torch.allclose(module(x).mean[:2], module(x[:2]).mean) == (seed is not None)
+    assert seed is None or torch.autograd.gradcheck(lambda x: module(x).mean + module(x).std, x)
+
+
+@pytest.mark.parametrize("read", [torch.Tensor.item, lambda x: x.tolist(), lambda x: x.detach().numpy().item()])
+def test_no_value_of_a_parameter_is_baked_in(read):
+    body, x = mlp()
+    model = Net(lambda self, x: self.body(x) / read(self.scale), body=body, scale=nn.Parameter(torch.ones(())))
+    predictor = dx.MCPredictor(model, 5, seed=0)
+    with suppress(RuntimeError):
+        module = None
+        module = predictor.export(x)
+    model.scale.data.fill_(3)
+    if module is None:
+        with pytest.raises(RuntimeError, match="cannot be exported"):
+            predictor.export(x)
+    else:
+        assert_same_results(module(x), predictor(x))
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")
+@pytest.mark.parametrize("name", ["mlp", "cnn", "encoder", "our_noise", "fused", "dropconnect", "newer_layers"])
+def test_onnx(name):
+    pytest.importorskip("onnxruntime")
+    model, x = BUILDERS[name]()
+    samples = 20 if name == "dropconnect" else 100  # DropConnect has nodes for each sample
+    predictor, free = dx.MCPredictor(model, samples, class_dim=-1), [({0: Dim.DYNAMIC},)]
+    program = torch.onnx.export(predictor.export(x).eval(), (x,), dynamic_shapes=free, verbose=False)
+    x = torch.cat([x, x[:1] + 1])
+    ours = [torch.stack(parts) for parts in zip(*[program(x) for _ in range(60)], strict=True)]
+    truth = [predictor(x) for _ in range(60)]
+    assert len(ours[0].unique(dim=0)) == 60
+    for values, statistic in zip(ours, STATISTICS, strict=True):
+        wanted = torch.stack([getattr(result, statistic) for result in truth])
+        error = ((values.var(0) + wanted.var(0)) / 60).sqrt()
+        assert ((values.mean(0) - wanted.mean(0)).abs() <= 6 * error + 1e-5).all(), statistic
 
 
 @pytest.mark.parametrize("task", ["classification", "multilabel"])

@@ -94,6 +94,21 @@ def test_consistent_masks_do_not_depend_on_the_batch(name):
     assert whole.std(0).max() > 0
 
 
+@pytest.mark.parametrize("batch_first", [False, True])
+def test_consistent_masks_do_not_depend_on_the_padding(batch_first):
+    def forward(self, tokens):
+        x = self.embedding(tokens if batch_first else tokens.T)
+        return self.encoder(x, src_key_padding_mask=tokens == 0).select(int(batch_first), 0)
+
+    encoder = nn.TransformerEncoderLayer(16, 2, 32, batch_first=batch_first)
+    model, tokens = Net(forward, embedding=nn.Embedding(50, 16), encoder=encoder), torch.randint(1, 50, (4, 6))
+    predictor = dx.MCPredictor(model, 8, seed=0, consistent=True)
+    expected = predictor.sample(tokens)
+    for rows, padding in [(4, 3), (2, 11), (1, 1)]:
+        padded = nn.functional.pad(tokens[:rows], (0, padding))
+        torch.testing.assert_close(predictor.sample(padded), expected[:, :rows], rtol=1e-4, atol=1e-4)
+
+
 def test_consistent_refuses_what_it_cannot_keep():
     flat = Net(lambda self, x: self.drop(x.flatten()).view_as(x), drop=nn.Dropout())
     for model, cause in (
@@ -145,7 +160,7 @@ def test_a_loader_keeps_each_batchs_own_standard_error():
 def test_prepared_weights_follow_every_change(monkeypatch, packs):
     monkeypatch.setattr(optimiser, "prefers_onednn", lambda: packs)
     model = nn.Sequential(nn.Dropout(), nn.Linear(256, 256), nn.BatchNorm1d(256), nn.ReLU(), nn.Linear(256, 256))
-    predictor, x = dx.MCPredictor(model.eval(), 4, seed=0), torch.randn(3, 256)
+    predictor, x = dx.MCPredictor(model.eval(), 4, seed=0), torch.randn(33, 256)
     x[0, :9] = math.nan
     masked = dx.MCPredictor(nn.Sequential(nn.Dropout()), 4, seed=0).sample(x)
     for changed in (model[1].weight, model[2].running_var, model[4].bias):

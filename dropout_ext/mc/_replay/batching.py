@@ -163,7 +163,9 @@ def _only_first_is_sampled(step: Instruction) -> bool:
 
 def _pointwise(step: Instruction, count: int) -> Any:
     reads = step.reads
-    if "out" in step.kwargs or not all(slot.shape for slot in reads):  # a tensor of rank 0 promotes dtypes differently
+    # Beside another tensor, one of rank 0 promotes dtypes differently.
+    is_alone = sum(isinstance(x, (Slot, Tensor)) for x in (*step.args, *step.kwargs.values())) == 1
+    if "out" in step.kwargs or not (is_alone or all(slot.shape for slot in reads)):
         return None
     rank = len((step.args[0] if step.writes else step.results[0]).shape)  # type: ignore[union-attr]
     return _call(step, lambda slot: _aligned(slot.tensor, rank))
@@ -247,6 +249,19 @@ def _recurrent(step: Instruction, count: int) -> Any:
     return unfold(out, batch_dim), *(unfold(final, 1) for final in finals)
 
 
+def _cell(step: Instruction, count: int) -> Any:
+    """One step of an RNN, with the samples as more rows."""
+    x, state, *weights = step.args
+    if any(type(weight) is Slot for weight in weights) or step.kwargs:
+        return None
+
+    def fold(value: Slot | Tensor) -> Tensor:
+        return _stacked(value, count).flatten(0, 1)
+
+    out = step.op(fold(x), list(map(fold, state)) if type(state) is list else fold(state), *weights)
+    return [part.unflatten(0, (count, x.shape[0])) for part in results_of(out)]
+
+
 def _joined(step: Instruction, count: int) -> Any:
     parts, dim = step.args[0], (*step.args[1:], step.kwargs.get("dim", 0))[0]
     if "out" in step.kwargs or any(type(x) is Slot and x.shape == (0,) for x in parts):
@@ -267,6 +282,7 @@ LAYERS: dict[str, Callable[[Instruction, int], Any]] = {
     **{name.format(dims): _folded(dims) for name in _SPATIAL for dims in (1, 2, 3)},
     **dict.fromkeys(["group_norm", *(f"upsample_{mode}" for mode in _RESIZES)], _folded(None)),
     **dict.fromkeys(RECURRENT, _recurrent),
+    **{f"{name}_cell": _cell for name in RECURRENT},
     "batch_norm": _batch_norm,
     "instance_norm": _instance_norm,
     "scaled_dot_product_attention": _attention,

@@ -6,32 +6,43 @@ both kinds of record go through the same optimiser and the same rules.
 
 import threading
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from dataclasses import replace
-from functools import partial
+from functools import partial, reduce
+from operator import or_
 from typing import Any
 
-from torch import Tensor
+from torch import DispatchKey, DispatchKeySet, Tensor
 
 from ..._core import torch_private
 from ..._core.primitive import OPERATORS
 from ..._watch import Stream, copy_of_tensor
-from ..._watch.generators import key_at
 from ..._watch.operators import storage_of
-from .batching import Diverged, GivenKey, Instruction, Slot, converted, has_rule, run_once, to_buffer
-from .optimiser import Weights, needed, packed_linear
+from .batching import Diverged, GivenKey, Instruction, Slot, has_rule, run_once, view_of
+from .optimiser import Weights, needed
 from .recorder import InputRecorder
 from .replay import Replay, constants_in, run_all
 from .tape import CannotTape, Tape
 
 _MOST_CHUNK_SIZES = 8
-_OF_AN_OPERATOR = RuntimeError, ValueError, IndexError  # `Diverged` among them
+# A record has its casts already, and needs no gradients.
+_SKIPPED = "AutocastCPU", "AutocastCUDA", "AutogradFunctionality", "AutogradOther", "ADInplaceOrView"
+_SKIPPED_KEYS = reduce(or_, (DispatchKeySet(getattr(DispatchKey, name)) for name in _SKIPPED))
+
+
+def _attempt(
+    taped: Callable[..., list[Tensor]], root: Stream, first: int, tensors: list[Tensor]
+) -> list[Tensor] | None:
+    try:
+        with torch_private.exclude_keys(_SKIPPED_KEYS):
+            return taped(root, first, *tensors)
+    except (RuntimeError, ValueError, IndexError):  # an operator's error, or `Diverged`
+        return None
 
 
 def _can_be_taped(step: Instruction) -> bool:
     """False if its Python has to run each time: to look at values, sizes or strides, or to loop over the samples."""
     if not isinstance(step.op, torch_private.OpOverload):
-        return step.op in (to_buffer, converted, packed_linear)
+        return step.op is not view_of or len(step.args[1].shape) == 1  # a buffer is flat, and its strides are ours
     if step.line is not None or step.op.namespace not in ("aten", "dropout_ext"):
         return False
     return step.op in OPERATORS or (step.stream is None and (not step.varies or has_rule(step.op)))
@@ -57,7 +68,7 @@ def _called_by(tape: Tape, step: Instruction, run: Callable[..., Sequence[Any]],
             slot.tensor = next(given)
             return slot
 
-        stream = outline.stream and Stream(*key_at(root, outline.stream.path, 0))
+        stream = outline.stream and reduce(Stream.folded, outline.stream.path, root)
         values = run(outline.with_operands(filled, stream=stream), first)
         return () if outline.writes else values
 
@@ -114,18 +125,16 @@ class KeptReplay:
 
     def on(self, root: Stream, inputs: list[Tensor]) -> Callable[[int, int], list[Tensor]] | None:
         """`Replay.run` for these inputs. None if the model's Python would see other values in them, or an error."""
-        with suppress(*_OF_AN_OPERATOR), torch_private.no_autocast(), torch_private.below_autograd():
-            return partial(self._run, root, self._prefix(root, 0, *inputs))
-        return None
+        given = _attempt(self._prefix, root, 0, inputs)
+        return None if given is None else partial(self._run, root, given)
 
     def on_first_inputs(self, root: Stream) -> Callable[[int, int], list[Tensor]]:
         return partial(self._run, root, self._given)
 
     def _run(self, root: Stream, given: list[Tensor], first: int, count: int) -> list[Tensor]:
-        if function := self._chunks.get(count):
-            # After an error the steps run again one at a time, which shows whether the model would meet it too.
-            with suppress(*_OF_AN_OPERATOR), torch_private.no_autocast(), torch_private.below_autograd():
-                return function(root, first, *given)
+        if (function := self._chunks.get(count)) and (outputs := _attempt(function, root, first, given)):
+            return outputs
+        # After an error the steps run again one at a time, which shows whether the model would meet it too.
         with self._lock:
             return self._run_on_tape(root, given, first, count)
 

@@ -16,7 +16,7 @@ from ..._core.entry import Entry
 from ..._core.primitive import OPERATORS
 from ..._ops.attention import ATTENTION, ATTENTION_ALONE
 from ..._ops.noise import NOISE, NOISE_IN_PLACE
-from ..._watch.generators import key_at
+from ..._watch.generators import Stream, key_at
 from ..._watch.operators import Operator, operator_of, results_of, storage_of, tensors_in
 from ..._watch.thread_state import mode_for, with_mode, without_mode
 
@@ -28,15 +28,20 @@ _BINDINGS: dict[Any, Callable[..., Any]] = {
         getattr(aten, name).default: getattr(torch, name)
         for name in ("relu", "relu_", "tanh", "tanh_", "sigmoid", "sigmoid_", "matmul", "cat", "stack", "layer_norm")
     },
-    **{getattr(aten, name).default: getattr(Tensor, name) for name in ("reshape", "permute", "unsqueeze")},
+    **{getattr(aten, name).default: getattr(Tensor, name) for name in ("permute", "unsqueeze", "clone", "expand")},
     **{getattr(aten, name).Tensor: getattr(Tensor, name) for name in ("add", "add_", "mul", "mul_")},
     **{getattr(aten, name).int: getattr(Tensor, name) for name in ("transpose", "select")},
     aten.linear.default: F.linear,
     aten.gelu.default: F.gelu,
     aten.conv2d.default: torch.conv2d,
-    aten.view.default: Tensor.reshape,  # as in any replay, no view is insisted on
 }
 _RESHAPES = aten.view.default, aten.reshape.default, aten.flatten.using_ints, aten.unflatten.int
+# These often change nothing.
+_VIEWS = {*_RESHAPES, aten.permute.default, aten.transpose.int, aten.movedim.int, aten.expand.default}
+
+
+def _is_same(view: Tensor, x: Tensor) -> bool:
+    return (view.shape, view.stride(), storage_of(view)) == (x.shape, x.stride(), storage_of(x))
 
 
 class CannotTape(Exception):
@@ -48,6 +53,7 @@ class _Line(NamedTuple):
     pattern: str  # the targets, as the left side of an assignment
     call: str
     reads: list[str]
+    is_pure: bool = False
 
 
 class Tape:
@@ -63,6 +69,7 @@ class Tape:
         self._names, self._count = WeakTensorKeyDictionary(), 0
         self._lines: list[_Line] = []
         self._mark = object()  # on the memory of each result, which no constant may share
+        self._bases: dict[str, tuple[str, torch.Size]] = {}  # for a reshaped contiguous variable: the original
         self._keys: set[str] = set()  # the variables that hold a key by value
         self._parameters = [self._variable(x) for x in tensors]
 
@@ -74,13 +81,13 @@ class Tape:
         with torch_private.below_autograd():
             return with_mode(mode_for(self._dispatch), function, *args)
 
-    def key(self, root: Sequence[int], path: tuple[int, ...], first: int) -> Tensor:
+    def key(self, root: Stream, path: tuple[int, ...], first: int) -> Tensor:
         key = without_mode(torch.tensor, key_at(root, path, first), device="cpu")
         self._keys.add(name := self._variable(key))
         self._lines.append(_Line([name], name, f"key_at(root, {path}, first)", []))
         return key
 
-    def call(self, function: Callable[..., Sequence[Any]], root: Any, first: int, tensors: list[Tensor]) -> Any:
+    def call(self, function: Callable[..., Sequence[Any]], root: Stream, first: int, tensors: list[Tensor]) -> Any:
         """``function(root, first, *tensors)``, which the written function will call too."""
         values = without_mode(function, root, first, *tensors)
         self._note(function, tensors, {}, values, "root, first, ")
@@ -112,10 +119,7 @@ class Tape:
         takes_keys = type(function) is Entry
         parts = [self._text(x, reads, takes_keys) for x in args]
         parts += [f"{name}={self._text(x, reads)}" for name, x in kwargs.items()]
-        given = {storage_of(x) for x in tensors_in((*args, *kwargs.values()))}
-        for x in tensors_in(results_of(out)):
-            if (storage := storage_of(x)) is not None and storage not in given:
-                storage.dropout_ext_tape = self._mark
+        self._mark_memory(results_of(out), (*args, *kwargs.values()))
         call = f"{self._text(function.enter if takes_keys else function, reads)}({before}{', '.join(parts)})"
         targets = [self._variable(x) for x in results_of(out)]
         self._lines.append(
@@ -127,16 +131,38 @@ class Tape:
         if not all(map(self.follows, operator.written(args, kwargs) if operator.may_write else ())):
             raise CannotTape
         is_new_memory = operator.is_factory or operator.name.startswith(("empty", "zeros", "new_empty"))
-        if is_new_memory or any(map(self.follows, tensors_in((*args, *kwargs.values())))):
-            self._note(*self._quickest(operator, args, out), {} if op in _RESHAPES else kwargs, out)
+        if op in _VIEWS and self.follows(args[0]) and _is_same(out, args[0]):
+            self._names[out] = self._names[args[0]]
+        elif op in _RESHAPES and self.follows(args[0]):
+            self._note_reshape(args[0], out)
+        elif is_new_memory or any(map(self.follows, tensors_in((*args, *kwargs.values())))):
+            self._note(*self._quickest(operator, args, out), kwargs, out)
         return out
+
+    def _note_reshape(self, x: Tensor, out: Tensor) -> None:
+        """A chain of reshapes of a contiguous tensor becomes one, or none. No view is insisted on."""
+        name = self._names[x]
+        source, shape = self._bases.get(name, (name, x.shape))
+        if x.is_contiguous() and out.shape == shape:
+            self._names[out] = source
+        elif name in self._keys:
+            self._note(Tensor.reshape, (x, out.shape), {}, out)
+        else:
+            new = self._variable(out)
+            self._lines.append(_Line([new], new, f"{source}.reshape({self._text(out.shape, [])})", [source], True))
+            if x.is_contiguous():
+                self._bases[new] = source, shape
+            else:
+                self._mark_memory([out], [x])
+
+    def _mark_memory(self, results: Sequence[Any], inputs: Sequence[Any]) -> None:
+        for storage in {storage_of(x) for x in tensors_in(results)} - {None, *map(storage_of, tensors_in(inputs))}:
+            storage.dropout_ext_tape = self._mark
 
     def _quickest(self, operator: Operator, args: tuple, out: Any) -> tuple[Any, Sequence[Any]]:
         """A function and its arguments that do the same as the call."""
-        if (op := operator.op) in _RESHAPES:
-            return Tensor.reshape, (args[0], out.shape)
-        if (primitive := OPERATORS.get(op)) is None:
-            return _BINDINGS.get(op, operator.run), args
+        if (primitive := OPERATORS.get(operator.op)) is None:
+            return _BINDINGS.get(operator.op, operator.run), args
         entry = ATTENTION_ALONE if primitive is ATTENTION else primitive.direct
         if primitive is NOISE and self.may_overwrite and out.stride() == args[0].stride():
             entry = NOISE_IN_PLACE
@@ -147,7 +173,9 @@ class Tape:
         later: list[str] = []
         body = [f"return [{', '.join([self._text(x, later) for x in results])}]"]
         alive = set(later)
-        for targets, pattern, call, reads in reversed(self._lines):
+        for targets, pattern, call, reads, is_pure in reversed(self._lines):
+            if is_pure and alive.isdisjoint(targets):
+                continue
             if done := {*targets, *reads} - alive:
                 body.append(f"del {', '.join(done)}")
             body.append(f"{pattern} = {call}")

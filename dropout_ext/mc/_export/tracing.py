@@ -1,6 +1,6 @@
-"""Makes one graph that runs all samples at any batch size, from a function that runs one sample.
+"""Makes one graph that runs all samples at any of the free sizes, from a function that runs one sample.
 
-The function is traced with a symbolic batch size and freed of writes. Then the rules that replay a record are traced
+The function is traced with symbolic sizes and freed of writes. Then the rules that replay a record are traced
 over that graph. The tracer would break convolutions, norms and attention into kernels that suit one batch size and
 one device, so while it runs they are disguised as an operator that it cannot look into.
 """
@@ -15,7 +15,6 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Interpreter, Node
 from torch.fx.experimental.proxy_tensor import make_fx
-from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, StatelessSymbolicContext
 
 from ..._core import torch_private
 from ..._core.keys import library
@@ -23,7 +22,7 @@ from ..._core.primitive import OPERATORS
 from ..._core.torch_private import pytree
 from ..._watch.operators import operator_of, results_of, tensors_in
 from ..._watch.thread_state import mode_for, with_mode
-from .batching import LAYERS, GivenKey, Instruction, Slot, converted, run_step
+from .._replay.batching import LAYERS, GivenKey, Instruction, Slot, converted, run_step
 
 aten = torch.ops.aten
 
@@ -62,15 +61,6 @@ def _shapes_of(number: int, tensors: list[Tensor]) -> list[Tensor]:
 library.define("disguised(int number, Tensor[] tensors) -> Tensor[]")
 torch.library.register_fake("dropout_ext::disguised", _shapes_of, lib=library)
 _DISGUISED = torch.ops.dropout_ext.disguised.default
-
-
-def with_free_batch(tensors: list[Tensor], is_batched: list[bool], sizes: ShapeEnv) -> list[Tensor]:
-    """Fake tensors, of which the batched ones share a symbolic first size."""
-    mode, fakes = torch_private.fake_mode_with(sizes), []
-    for x, batched in zip(tensors, is_batched, strict=True):
-        dims = [DimDynamic.DUCK if batched and dim == 0 else DimDynamic.STATIC for dim in range(x.dim())]
-        fakes.append(mode.from_tensor(x, symbolic_context=StatelessSymbolicContext(dims)))
-    return fakes
 
 
 def _traced(function: Callable[..., Any], *inputs: Tensor) -> GraphModule:
@@ -147,7 +137,9 @@ class Tracer:
         self._mode = mode_for(self._disguise)
 
     def _disguise(self, op: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
-        operator = operator_of(op)
+        operator, primitive = operator_of(op), OPERATORS.get(op)
+        if primitive and primitive.gives("expansion") and not primitive.gives("over_samples"):
+            return with_mode(self._mode, primitive.expansion, *primitive.complete(args))  # vmap would fix its sizes
         is_symbolic = any(isinstance(x, torch.SymInt) for x in pytree.tree_leaves((args, kwargs)))
         if operator.name not in LAYERS or is_symbolic or operator.written(args, kwargs):
             return op(*args, **kwargs)
