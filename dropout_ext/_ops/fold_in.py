@@ -15,7 +15,8 @@ from ..backends import kernel_for_keys
 
 def _with_torch(key: Tensor, n: Tensor | int) -> Tensor:
     if key.is_cpu and key.dim() == 1:
-        return torch.tensor(folded_key(*key.tolist(), int(n)), device="cpu")
+        seed, offset = key.tolist()
+        return torch.tensor(folded_key(seed, offset, int(n)), device="cpu")
     return torch.stack(stream.folded(key[..., 0], key[..., 1], moved(n, key.device).expand(key.shape[:-1])), -1)
 
 

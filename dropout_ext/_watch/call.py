@@ -66,7 +66,7 @@ class ModelCall:
     method: str = "forward"
     select: Callable[[Any], Any] = lambda output: output
     lists_sites: bool = False  # also those that are known to stay off, which may take another pass
-    is_prepared: bool = False  # the answers will serve other inputs too, so only a read that runs dropout gets True
+    serves_other_inputs: bool = False  # then only a read that is seen to run dropout is answered with True
 
     # The passes find these out.
     left_in_eval: set[str] | None = None  # the modules that an overridden ``train()`` leaves in eval mode

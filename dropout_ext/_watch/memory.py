@@ -28,6 +28,12 @@ class Memory:
         self.sampled: Any = None  # the recorder's note, if it differs between samples
 
 
+def was_written(x: Tensor) -> bool:
+    """For a pass's clone of one of the model's tensors. Memory that the pass has not followed counts as written."""
+    memory = getattr(storage_of(x), "dropout_ext_memory", None)
+    return memory is None or bool(memory.maker)
+
+
 class Origins:
     """The identity of a pass, as its blocks of memory know it."""
 

@@ -16,6 +16,7 @@ from .._core import torch_private
 from .call import Exported, ModelCall
 from .copies import Copier, copy_of_tensor
 from .generators import PythonGenerators, is_default_generator
+from .memory import was_written
 from .operators import ORDINARY, storage_of
 
 _SET_ATTRIBUTE = nn.Module.__setattr__.__code__
@@ -90,10 +91,17 @@ class ModelTensors:
         return [x for x, _ in self._pairs if storage_of(x) is not None]
 
     @property
-    def has_changed(self) -> bool:
-        return bool(self.clones) or any(
-            _memory_id(x) != _memory_id(new) for x, new in self._pairs if x.is_cpu or x.is_cuda
-        )
+    def written(self) -> set[int] | None:
+        """The ids of the originals that the pass wrote to. None if two share memory, or one got new ``.data``."""
+        clones, written = set(map(id, self.clones)), set()
+        for x, new in self._pairs:
+            if id(new) in clones and was_written(new):
+                written.add(id(x))
+                if len(self._by_memory[_memory_id(x)]) > 1:
+                    return None
+            elif (x.is_cpu or x.is_cuda) and _memory_id(x) != _memory_id(new) and id(new) not in clones:
+                return None
+        return written
 
 
 _FROM_OUTSIDE = (

@@ -184,7 +184,7 @@ class _Search:
             return base
         if not self._by_module:
             self._runner.eval_norms |= base.eval_norms
-            if not (base.python_draws or self._runner.call.is_prepared):
+            if not (base.python_draws or self._runner.call.serves_other_inputs):
                 trial = self._try(base, lambda read: True, records=True)
                 if not (trial.fault or trial.result.python_draws):
                     return trial.result

@@ -16,7 +16,7 @@ from .masked_weight import dot
 from .stream import BERNOULLI, load_key, noise_values
 
 _SCALARS = ["key_address", "seed", "offset", "threshold", "batch", "heads", "group", "heads_a_sample", "length"]
-_LEAST_SIDE, _KEYS = 16, 32
+_LEAST_SIDE = 16  # of a tile, for tensor cores
 
 
 @triton.jit(do_not_specialize=[*_SCALARS, "keys", "mask_0", "mask_1", "mask_2", "mask_3"])
@@ -93,8 +93,9 @@ def attention_alone(
     batch, heads = (1, 1, *leading)[-2:]
     sizes = batch, heads, heads // (1, *k.shape)[-3], prod(leading[sampled:]), length, keys
     padded, value_padded = (max(_LEAST_SIDE, next_power_of_2(size)) for size in (width, value_width))
-    # A tile of queries takes at most 16 KiB.
-    rows = max(_LEAST_SIDE, min(64, next_power_of_2(length), 2**14 // max(padded, value_padded) // query.itemsize))
+    # With larger tiles than these, a thread runs out of registers. Tensor cores take a float32 as two parts.
+    row_bytes = max(padded, value_padded) * (8 if query.dtype == torch.float32 else 2)
+    rows = max(_LEAST_SIDE, min(64, next_power_of_2(length), 2**13 // row_bytes))
     start(
         attention_kernel,
         prod(leading) * cdiv(length, rows),
@@ -109,6 +110,6 @@ def attention_alone(
         PER_SAMPLE=isinstance(key, Tensor) and key.dim() == 2,
         TF32=query.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32",
         ROWS=rows,
-        KEYS=_KEYS,
+        KEYS=32 if row_bytes <= 128 else _LEAST_SIDE,
         PACK=1 if keys % 8 else 8,
     )

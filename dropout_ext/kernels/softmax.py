@@ -4,7 +4,8 @@ The first kernel reduces over the classes and the second over the samples, so th
 The third turns the sums into the results.
 """
 
-import torch
+from functools import lru_cache
+
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -13,7 +14,7 @@ from .launcher import cdiv, next_power_of_2, start
 
 # Only the inner sizes and strides decide how loads coalesce; specialising on the rest would only recompile.
 _SIZES = ["samples", "outer", "classes", "sample_stride", "outer_stride"]
-_PARTS = ["logits", "scales", "entropies"]
+_PARTS = ["logits"]
 # Eight logits for each of 128 threads.
 _TILE = 1024
 # Where positions are neighbours in memory, a warp reads along them.
@@ -24,10 +25,7 @@ _SAMPLES = 8
 @triton.jit(do_not_specialize=_SIZES, do_not_specialize_on_alignment=_PARTS)
 def softmax_kernel(
     logits,
-    tops,
-    scales,
-    entropies,
-    winners,
+    parts,
     samples,
     outer,
     classes,
@@ -40,6 +38,7 @@ def softmax_kernel(
     CLASSES: tl.constexpr,
 ):
     """A row is one position of one sample."""
+    tops, scales, entropies, winners = _rows_of(parts, samples.to(tl.int64) * outer * inner)
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     sample, group, position = row // inner // outer, row // inner % outer, row % inner
     live = sample < samples
@@ -73,6 +72,12 @@ def softmax_kernel(
 
 
 @triton.jit
+def _rows_of(parts, rows):
+    """For each row: its highest logit, the factor of its softmax, its entropy, and the class that it votes for."""
+    return parts, parts + rows, parts + 2 * rows, (parts + 3 * rows).to(tl.pointer_type(tl.int32))
+
+
+@triton.jit
 def _tile(starts, live, first, classes, class_stride, CLASSES: tl.constexpr):
     index = first + tl.arange(0, CLASSES)[None, :]
     return tl.load(starts[:, None] + index * class_stride, live[:, None] & (index < classes), -float("inf"))
@@ -81,10 +86,7 @@ def _tile(starts, live, first, classes, class_stride, CLASSES: tl.constexpr):
 @triton.jit(do_not_specialize=[*_SIZES, "first"], do_not_specialize_on_alignment=_PARTS)
 def moments_kernel(
     logits,
-    tops,
-    scales,
-    entropies,
-    winners,
+    parts,
     origin,
     sums,
     squares,
@@ -102,6 +104,7 @@ def moments_kernel(
     SAMPLES: tl.constexpr,
     ELEMENTS: tl.constexpr,
 ):
+    tops, scales, entropies, winners = _rows_of(parts, samples.to(tl.int64) * outer * inner)
     element = tl.program_id(0).to(tl.int64) * ELEMENTS + tl.arange(0, ELEMENTS)
     group, index, position = element // inner // classes, element // inner % classes, element % inner
     live = group < outer
@@ -188,6 +191,7 @@ def summary_kernel(
     )
 
 
+@lru_cache(maxsize=256)
 def _tile_for(classes: int, class_stride: int) -> dict[str, int]:
     width = min(next_power_of_2(classes), _TILE if class_stride == 1 else _CLASSES_ACROSS_POSITIONS)
     return {"ROWS": _TILE // max(width, _CLASSES_ACROSS_POSITIONS), "CLASSES": width}
@@ -196,7 +200,7 @@ def _tile_for(classes: int, class_stride: int) -> dict[str, int]:
 def softmax_moments(logits: Tensor, totals: tuple[Tensor, ...], first: bool) -> None:
     samples, outer, classes, inner = logits.shape
     rows, tile = samples * outer * inner, _tile_for(classes, logits.stride(2))
-    tensors = logits, *logits.new_empty(3, rows), logits.new_empty(rows, dtype=torch.int32)
+    tensors = logits, logits.new_empty(4 * rows)
     geometry, elements = (*logits.shape, *logits.stride()), _TILE // _SAMPLES
     start(softmax_kernel, cdiv(rows, tile["ROWS"]), tensors, *geometry, **tile)
     programs = cdiv(outer * classes * inner, elements)

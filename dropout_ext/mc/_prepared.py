@@ -32,7 +32,7 @@ class _ModelState:
 
     def __init__(self, model: nn.Module) -> None:
         modules = list(model.modules())
-        self._tables = [table for module in modules for table in tables_of(module)]
+        self._tables = [table for module in modules for table in tables_of(module) if len(table)]
         self._model, self._members = model, list(chain.from_iterable(table.values() for table in self._tables))
         attributes = (x for module in modules for x in vars(module).values())
         self.tensors = [x for x in (*self._members, *attributes) if isinstance(x, Tensor)]
@@ -197,5 +197,5 @@ class Prepared:
         """``purpose`` names the function that picks from the output."""
         if (store := self._store) is None or not store.state.is_that_of(call.model):
             store = self._store = _Store(call.model)
-        call.is_prepared = True
+        call.serves_other_inputs = True
         return store.draws(call, options, purpose)

@@ -211,6 +211,22 @@ def test_monte_carlo_samples_are_the_cpus_and_wait_for_nothing(device, layer):
     torch.testing.assert_close((samples, predictor(x).mutual_information), wanted, check_device=False)
 
 
+@pytest.mark.parametrize("name", ["mlp", "encoder"])
+def test_a_prepared_prediction_waits_for_nothing(device, backend, name, kernel_calls):
+    model, x = MODELS[name]()
+    predictor = dx.MCPredictor(model, 3, seed=0, class_dim=-1)
+    with dx.use_backend("cpu"):
+        wanted = predictor(x).std
+    model, x, prepared = model.to(device), x.to(device), predictor.prepare()
+    prepared(x + 1)
+    with no_waiting():
+        std = prepared(x).std
+    torch.testing.assert_close(std, wanted, check_device=False, rtol=1e-3, atol=1e-5)
+    assert (("triton", "attention_alone") in [call[:2] for call in kernel_calls]) == (
+        (name, backend) == ("encoder", "triton")
+    )
+
+
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_a_checkpoint_replays_its_patched_masks(device, reentrant, launches):
     x = torch.ones(64, 64, device=device, requires_grad=True)

@@ -37,8 +37,19 @@ def newer_layers():
     return nn.Sequential(*layers), torch.randn(3, 2, 8, 8)
 
 
+def with_writes():
+    def forward(self, x):
+        self.calls += 1
+        y = self.drop(x)
+        y[:, -2:] = self.calls
+        return y
+
+    return Net(forward, drop=nn.Dropout(), calls=nn.Buffer(torch.zeros(()))), torch.randn(3, 5)
+
+
 NAMES = "cells converted cnn unet vit encoder causal_attention if_training our_noise fused dropconnect weight_dropout"
 BUILDERS = {name: MODELS[name] for name in NAMES.split()} | {"mlp": mlp, "lstm": lstm, "newer_layers": newer_layers}
+BUILDERS["with_writes"] = with_writes
 BUILDERS["gpt2"] = lambda: (gpt2(), torch.randint(19, (2, 3)))
 FREE_TEXT = {0: Dim("batch"), 1: Dim("length")}
 

@@ -34,7 +34,7 @@ def example_for(call: ModelCall, dynamic_shapes: Any, batch_dim: int) -> tuple[M
         raise ValueError("export needs a tensor among the inputs")
     free = free_sizes(call, dynamic_shapes, batch_dim)
     args, kwargs = _with_tensors(call, list(map(widened, tensors, free)))
-    return replace(call, args=args, kwargs=kwargs), free
+    return replace(call, args=args, kwargs=kwargs, serves_other_inputs=True), free
 
 
 def _refuse(reason: str) -> NoReturn:
@@ -46,7 +46,7 @@ def _check_exportable(draws: Draws, is_seeded: bool) -> None:
         _refuse(str(draws.why_not_replayed))
     if reads := [step for step in draws.replay.steps if step.seen]:
         _refuse(f"its Python reads sampled values{reads[0].line}")
-    if draws.first.tensors.has_changed:
+    if draws.first.tensors.written is None:
         _refuse("it changes its own state as it runs")
     if is_seeded and (own := [visit.site for visit in draws.first.visits if visit.rate is None]):
         _refuse(f"{own[0]} draws its own random numbers, which a module cannot make follow seed=")
@@ -95,7 +95,8 @@ def exported(
 
     # The model's tensors are inputs too, so that no value of theirs can get into the graph.
     def sample(keys: Tensor, *given: Tensor) -> list[Tensor]:
-        stand_ins = dict(zip(map(id, state), given, strict=False))
+        written = first.tensors.written or ()
+        stand_ins = {id(x): own.clone() if id(x) in written else own for x, own in zip(state, given, strict=False)}
         runner = draws.on_inputs(*_with_tensors(call, given[len(state) :]))
         return runner.run(exported=Exported(keys, stand_ins, first.mask_origins)).outputs
 

@@ -90,7 +90,7 @@ class ExportedPredictor(nn.Module):
 
     def __getstate__(self) -> dict[str, Any]:
         graph = self.program.graph
-        tensors = {node.target: getattr(self.program, node.target) for node in graph.find_nodes(op="get_attr")}  # type: ignore[arg-type]
+        tensors = {node.target: getattr(self.program, node.target) for node in graph.find_nodes(op="get_attr")}
         outlines = [pytree.tree_unflatten([0] * each.num_leaves, each) for each in self._structures]
         return super().__getstate__() | {"_modules": {}, "_structures": outlines, "graph": (tensors, _described(graph))}
 

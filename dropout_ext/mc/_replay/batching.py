@@ -270,6 +270,13 @@ def _joined(step: Instruction, count: int) -> Any:
     return step.op([x if x.shape == (0,) else _stacked(x, count) for x in parts], dim + (dim >= 0))
 
 
+def _slice_scatter(step: Instruction, count: int) -> Any:
+    """vmap's own rule fails on a negative start."""
+    call = operator_of(step.op).bind(tuple(step.args), step.kwargs)
+    whole, part, dim, *bounds = call.values()
+    return step.op(_stacked(whole, count).contiguous(), _stacked(part, count), dim + (dim >= 0), *bounds)
+
+
 def _scalar(step: Instruction, count: int) -> Any:
     return (step.args[0].tensor.flatten().tolist(),)
 
@@ -297,6 +304,7 @@ _RULES: dict[str, Callable[[Instruction, int], Any]] = {
     "_local_scalar_dense": _scalar,
     "clone": lambda step, count: step.args[0].tensor.clone(),
     "one_hot": _one_hot,
+    "slice_scatter": _slice_scatter,
     "copy_": _pointwise,
     "gelu_": _pointwise,
 }
