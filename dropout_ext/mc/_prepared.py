@@ -1,10 +1,9 @@
 """What a prepared predictor keeps between calls: the answers of its searches, and records by the inputs' shapes."""
 
 import math
-import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import chain
 from typing import Any
 
@@ -12,11 +11,11 @@ import torch
 from torch import Tensor, nn
 
 from .._core.entry import check_storage
-from .._core.torch_private import tables_of, version_of
-from .._watch import ModelCall, Runner, search, tensors_among
+from .._core.torch_private import alias_of, tables_of, version_of
+from .._watch import ModelCall, Runner, map_inputs, search, tensors_among
 from .._watch.operators import ORDINARY
 from ._draws import Draws, Options
-from ._replay.kept import KeptReplay
+from ._replay.kept import KeptReplay, lock_among
 from ._replay.optimiser import Weights
 from ._replay.tape import CannotTape
 
@@ -105,7 +104,7 @@ class _Store:
     """All that holds for one state of the model."""
 
     def __init__(self, model: nn.Module) -> None:
-        self.state, self._lock = _ModelState(model), threading.RLock()
+        self.state, self._locks = _ModelState(model), dict[int, Any]()
         self._weights = Weights(math.inf, self.state.tensors if self.state.is_sure else ())
         self._budget = max(_BYTES, 2 * sum(storage.nbytes() for storage in self._weights.storages))
         self._kinds, self._signatures = OrderedDict[tuple, _Kind](), OrderedDict[tuple, _Signature]()
@@ -136,14 +135,14 @@ class _Store:
         kind = self._kinds.get(name)
         if kind is None or (kind.is_provisional and not _is_blank(call)):
             known, _ = search(call)
-            with self._lock:
+            with lock_among(self._locks):
                 for stale in [each for each in self._signatures if each[0] == name]:
                     del self._signatures[stale]
                 kind = _remember(self._kinds, name, _Kind(known, bool(known.answers) and _is_blank(call)))
         return kind
 
     def _signature(self, name: tuple) -> _Signature:
-        with self._lock:
+        with lock_among(self._locks):
             return _remember(self._signatures, name, self._signatures.pop(name, None) or _Signature())
 
     def _replayed(self, signature: _Signature, call: ModelCall, inputs: list[Tensor]) -> Draws | None:
@@ -161,14 +160,16 @@ class _Store:
             signature.why_watched = "its Python reads a value that differs in every call"
         if signature.why_watched:
             return None
-        made: list[KeptReplay] = []
+        # The model may also hold an input, or reach it as a global variable. There it has to stay a constant.
+        made, aliases = list[KeptReplay](), {id(x): alias_of(x) for x in inputs}
+        args, kwargs = map_inputs((call.args, call.kwargs), lambda x: aliases[id(x)])
 
         def keep(recorder: Any) -> Any:
-            made.append(KeptReplay(recorder, inputs, self._weights))
+            made.append(KeptReplay(recorder, list(aliases.values()), self._weights))
             return made[0].replay
 
         try:
-            draws = Draws(call, options, kind.known, keep)
+            draws = Draws(replace(call, args=args, kwargs=kwargs), options, kind.known, keep)
         except CannotTape:
             signature.why_watched = "its record would not serve other inputs"
             return None
@@ -176,7 +177,7 @@ class _Store:
             signature.why_watched = draws.why_not_replayed
             return None
         draws.forget_record()
-        with self._lock:
+        with lock_among(self._locks):
             signature.records = [(made[0], draws), *signature.records[: _MOST_RECORDS_EACH - 1]]
             while len(self._signatures) > 1 and self._nbytes() > self._budget:
                 self._signatures.popitem(last=False)

@@ -113,6 +113,16 @@ def test_whatever_python_reads_from_an_input_is_read_again(forward, is_watched):
     assert bool(runs_in(runs, lambda: prepared.sample(torch.randn(30, 30) + 1))) == is_watched
 
 
+def test_an_input_that_the_model_also_holds_stays_a_constant_there():
+    x, y = torch.randn(2, 5)
+    model = Net(lambda self, z: self.drop(z) + self.held + x, drop=nn.Dropout(), held=y)
+    plain = dx.MCPredictor(model, 4, seed=0)
+    for first in (x, y):
+        prepared = plain.prepare()
+        for z in (first, torch.randn(5)):
+            assert_same_samples(prepared, plain, z)
+
+
 def test_other_arguments_count():
     def forward(self, x, y, scale=1, box=None):
         return self.drop(x.add_(1)) * y * scale * (1 if box is None else box.value)

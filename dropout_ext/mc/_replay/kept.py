@@ -4,8 +4,10 @@ The steps that depend only on the inputs run first. Their results then stand whe
 both kinds of record go through the same optimiser and the same rules.
 """
 
+import os
 import threading
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import partial, reduce
 from operator import or_
@@ -27,6 +29,11 @@ _MOST_CHUNK_SIZES = 8
 # A record has its casts already, and needs no gradients.
 _SKIPPED = "AutocastCPU", "AutocastCUDA", "AutogradFunctionality", "AutogradOther", "ADInplaceOrView"
 _SKIPPED_KEYS = reduce(or_, (DispatchKeySet(getattr(DispatchKey, name)) for name in _SKIPPED))
+
+
+def lock_among(locks: dict[int, Any]) -> AbstractContextManager:
+    """This process's own, since a fork may have copied its parent's lock while another thread held that."""
+    return locks.get(pid := os.getpid()) or locks.setdefault(pid, threading.RLock())
 
 
 def _attempt(
@@ -109,7 +116,7 @@ class KeptReplay:
         self._given = list({id(x): x for x in constants if tape.follows(x)}.values())
         self._prefix = tape.function(self._given)
         self._chunks: dict[int, Callable[..., list[Tensor]]] = {}  # by the number of samples
-        self._lock, self._weights = threading.Lock(), weights
+        self._locks, self._weights = dict[int, Any](), weights
         self._sizes: dict[int, int] = {}
         self._count_memory([*constants, *tape.constants])
 
@@ -135,7 +142,7 @@ class KeptReplay:
         if (function := self._chunks.get(count)) and (outputs := _attempt(function, root, first, given)):
             return outputs
         # After an error the steps run again one at a time, which shows whether the model would meet it too.
-        with self._lock:
+        with lock_among(self._locks):
             return self._run_on_tape(root, given, first, count)
 
     def _run_on_tape(self, root: Stream, given: list[Tensor], first: int, count: int) -> list[Tensor]:
