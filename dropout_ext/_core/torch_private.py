@@ -179,6 +179,7 @@ if isinstance(never_compiled, _Missing):
 
 pytree = find("torch.utils._pytree")
 TorchDispatchMode = find("torch.utils._python_dispatch:TorchDispatchMode")
+dispatch_modes = find("torch.utils._python_dispatch:_get_current_dispatch_mode_stack")
 push_mode = find("torch._C:_push_on_torch_dispatch_stack")
 pop_mode = find("torch._C:_pop_torch_dispatch_stack")
 exclude_keys = find("torch._C:_ExcludeDispatchKeyGuard")

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from .._compile.private import compiled_apart
 from .._convert import can_convert, converted
-from .._core.torch_private import pytree
+from .._core.torch_private import pytree, stance
 from .._patch import overrides
 from .._watch import copy_of_tensor, map_inputs
 from ..bench import Timing, saved_bytes, time_interleaved
@@ -73,7 +73,7 @@ def _module_calls(model: nn.Module, step: Callable[[], object]) -> int:
 
 def eager_code() -> AbstractContextManager:
     """Whatever is compiled in the model or in the step runs eagerly, and keeps its code."""
-    return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()
+    return torch.compiler.set_stance("force_eager") if stance() else nullcontext()
 
 
 def _ways(model: nn.Module, step: Callable[[nn.Module], object], calls: Calls) -> dict[str, Context]:

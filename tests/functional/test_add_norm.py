@@ -30,9 +30,11 @@ def ours(x, residual=None, weight=None, p=0.3, **options):
     return DF.dropout_add_norm(x, residual, weight, p=p, **{"key": KEY, "return_sum": True} | options)
 
 
-def formula(x, residual=0, weight=1, bias=0, x_bias=0, scale=1, *, stored, p=0.3, norm="layer", eps=1e-5, **options):
+def formula(x, residual=0, weight=1, bias=0, x_bias=0, scale=1, *, stored, p=0.3, norm="layer", eps=None, **options):
     """Also the sum itself. The norm is taken of the sum as it was ``stored``, whose rounding is checked apart."""
     total = residual + expected("bernoulli", (x + x_bias) * scale, p, KEY, options.get("shared_dims", ()))
+    if eps is None:
+        eps = torch.finfo(torch.promote_types(stored.dtype, f32)).eps if norm == "rms" else 1e-5
     rows = total + (stored.detach().cpu().double() - total.detach())
     rows = rows if norm == "rms" else rows - rows.mean(-1, keepdim=True)
     return rows * (rows.square().mean(-1, keepdim=True) + eps).rsqrt() * weight + bias, total
