@@ -88,7 +88,7 @@ def recipes(case: cases.Case, x: Tensor, samples: int, compiled: bool) -> dict[s
         "converted repeat": lambda x: ours(torch.cat([x] * samples)).unflatten(0, (samples, -1)),
         "converted loop": lambda x: torch.stack([ours(x) for _ in range(samples)]),
     }
-    if case.batch_dim is not None:  # vmap cannot run such a model
+    if case.batch_dim is not None or isinstance(case.model, cases.Forecaster):  # vmap cannot run these
         return {name: summarised(draw) for name, draw in draws.items()}
     trials = {str(chunk): partial(vmapped(ours, samples, chunk), x) for chunk in (4, 20, samples)}
     times = {chunk: min(timeit.repeat(trial, number=1, repeat=2)) for chunk, trial in trials.items()}

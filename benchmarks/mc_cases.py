@@ -47,7 +47,9 @@ def resnet18(batch: int, side: int) -> Case:
 def efficientnet(batch: int, side: int) -> Case:
     from torchvision.models import efficientnet_b0
 
-    return Case(efficientnet_b0(num_classes=10), partial(torch.randn, batch, 3, side, side))
+    model = efficientnet_b0(num_classes=10)
+    model.classifier[0].inplace = False  # which vmap could not run
+    return Case(model, partial(torch.randn, batch, 3, side, side))
 
 
 class Forecaster(nn.Module):

@@ -96,7 +96,7 @@ DEFAULTS = {
 def measure(name: str, options: argparse.Namespace) -> Result:
     build, batch, length, is_mixed = WORKLOADS[name]
     torch.manual_seed(0)
-    model, inputs = build(1, 4) if options.quick else build(batch, length)
+    model, inputs = build(1, 64) if options.quick else build(batch, length)
     model, inputs = model.to(options.device), {key: x.to(options.device) for key, x in inputs.items()}
     seconds = 0.001 if options.quick else 2 if options.device.type == "cpu" else 0.3
     with torch.autocast(options.device.type, torch.bfloat16) if is_mixed else nullcontext():

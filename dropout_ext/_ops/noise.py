@@ -52,9 +52,9 @@ def with_fresh_noise(x: Tensor, key: Tensor, kind: str, p: float, *walk: Any) ->
     """The operator's distribution from PyTorch's own random numbers, for a runtime that has no keys."""
     noise, shape = noise_of(kind, p), mask_shape(x.shape, Walk(*walk)) if walk else x.shape
     z = (torch.randn if noise.distribution == GAUSSIAN else torch.rand)(shape, dtype=torch.float32, device=x.device)
-    z = (z >= noise.threshold / 2**32 if noise.distribution == BERNOULLI else z).to(x.dtype)
-    out = x * (noise.gain + noise.gain_z * z)
-    return out + (noise.shift + noise.shift_z * z) if noise.shift or noise.shift_z else out
+    z = (z >= noise.threshold / 2**32 if noise.distribution == BERNOULLI else z).to(sum_dtype(x.dtype))
+    out = x.to(z.dtype) * (noise.gain + noise.gain_z * z)
+    return (out + (noise.shift + noise.shift_z * z) if noise.shift or noise.shift_z else out).to(x.dtype)
 
 
 def copier_for(kernel: Kernel, x: Tensor | None, layout: Layout) -> Callable[[Tensor], Tensor] | None:

@@ -83,7 +83,16 @@ def in_place(choice):
     return forward, scattered(choice, 2, 3, 4), "add_"
 
 
-CASES = packed, folded_into_linear, folded_into_convolution, channels_last, constant_channels, in_place
+def joined_heads(choice):
+    def forward(drop, x):
+        out = F.scaled_dot_product_attention(drop(x), x, x, dropout_p=0.2)
+        return (out.reshape(out.shape) if dims[0] > 0 else out).transpose(*dims).contiguous().view(2, 5, 12).relu_()
+
+    dims = choice.choice([(1, 2), (-2, -3)])
+    return forward, scattered(choice, 2, 3, 5, 4), "-clone"
+
+
+CASES = packed, folded_into_linear, folded_into_convolution, channels_last, constant_channels, in_place, joined_heads
 
 
 @pytest.mark.parametrize("seed", range(12))

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from ..._core import torch_private
+from ..._ops.attention import ATTENTION, Options
 from ..._ops.noise import NOISE
 from ..._watch.operators import operator_of, storage_of, tensors_in
 from .batching import Instruction, Slot
@@ -177,11 +178,28 @@ def _in_place(step: Instruction) -> Instruction:
     return step
 
 
+def _with_heads_inside(steps: list[Instruction], readers: Counter) -> list[Instruction]:
+    """Attention writes its output in the order in which the model then joins the heads, which spares a copy."""
+    only_reader = {slot: index for index, step in enumerate(steps) for slot in step.reads if readers[slot] == 1}
+    for index, step in enumerate(steps := steps.copy()):
+        if step.op is not ATTENTION.operator or (out := step.results[0]) not in only_reader or len(out.shape) != 4:
+            continue
+        swap = steps[only_reader[out]]
+        if swap.op is aten.reshape.default and (same := swap.results[0]) in only_reader and same.shape == out.shape:
+            swap = steps[only_reader[same]]
+        if swap.op is aten.transpose.int and {dim % 4 for dim in swap.args[1:]} == {1, 2}:
+            options = Options(*step.args[4:])._replace(order=(0, 2, 1, 3))
+            steps[index] = replace(step, args=[*step.args[:4], *options])
+            if (at := only_reader.get(swap.results[0])) and steps[at].op is aten.clone.default:  # type: ignore[arg-type]
+                steps[at] = replace(steps[at], op=aten.alias.default, kwargs={})
+    return steps
+
+
 def optimised(steps: list[Instruction], outputs: list[Slot], weights: Weights) -> list[Instruction]:
     readers = Counter([*outputs, *(slot for step in steps for slot in step.reads)])
     result: list[Instruction] = []
     spare: dict[Slot, int] = {}  # new memory with one reader, and the position of the step that makes it
-    for step in steps:
+    for step in _with_heads_inside(steps, readers):
         maker = spare.get(step.args[0]) if step.args and type(step.args[0]) is Slot else None
         if maker is not None and (folded := _folded_norm(result[maker], step, weights)):
             result[maker] = folded
