@@ -40,7 +40,8 @@ def _decoded(source, pointers):
         dtype = np.dtype("uint64" if kind.startswith("*") else _NUMBERS[kind])
         value, type_ = np.frombuffer(ctypes.string_at(next(pointers), dtype.itemsize), dtype), tl.str_to_ty(kind, None)
         for attribute, number in source.attrs.get((position,), ()):
-            if attribute == "tt.divisibility":
+            # Inductor also gives this attribute to a float that it passes by value, where it means nothing.
+            if attribute == "tt.divisibility" and not kind.startswith("fp"):
                 assert int(value[0]) % number == 0, f"{source.name} assumes that {number} divides {name} = {value[0]}"
         values[name] = tl.tensor(interpreter.TensorHandle(value.copy(), type_), type_)
     return values
