@@ -1,6 +1,6 @@
 """Runs some code once, and writes the operators that it calls into a Python function with nothing else in it.
 
-``make_fx`` does the same, but takes ten times as long, and cannot leave a step to be decided as the function runs.
+``make_fx`` does the same, but cannot leave a step to be decided as the function runs.
 """
 
 from collections.abc import Callable, Sequence
@@ -22,7 +22,7 @@ from ..._watch.thread_state import mode_for, with_mode, without_mode
 
 aten = torch.ops.aten
 
-# Python's bindings parse their arguments in a third of an operator's time. These take them as the schemas do.
+# Python's bindings cost less to call than operators do. These take them as the schemas do.
 _BINDINGS: dict[Any, Callable[..., Any]] = {
     **{
         getattr(aten, name).default: getattr(torch, name)
