@@ -63,11 +63,21 @@ def pytest_itemcollected(item):
         item.add_marker(pytest.mark.slow)
 
 
+def state_of_thread():
+    C = torch._C
+    keys = C._dispatch_tls_local_include_set(), C._dispatch_tls_local_exclude_set()
+    modes = C._get_torch_function_state(), C._len_torch_function_stack(), C._len_torch_dispatch_stack()
+    return *keys, *modes, torch.is_grad_enabled(), torch.is_inference_mode_enabled(), torch.is_autocast_cache_enabled()
+
+
 @pytest.fixture(autouse=True)
 def _fresh_start():
     torch.manual_seed(0)
     forget_plans()  # which may hold another test's spies
     history.forget_all()  # with one seed for all tests, a call would look like a replay
+    before = state_of_thread()
+    yield
+    assert state_of_thread() == before  # or later tests would fail in this one's place
 
 
 @pytest.fixture(params=BACKENDS)

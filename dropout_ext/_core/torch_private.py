@@ -130,15 +130,22 @@ def apply_at_this_level(apply: Callable[..., Any], *arguments: Any) -> Any:
 
 
 _no_dispatch_modes = find("torch._C:_DisableTorchDispatch")
-_no_function_modes = find("torch._C:DisableTorchFunction")
+_function_state = find("torch._C:_get_torch_function_state")
+_set_function_state = find("torch._C:_set_torch_function_state")
+_FunctionState = find("torch._C:_TorchFunctionState")
 _no_transforms = find("torch._C:_DisableFuncTorch")
 
 
 def unobserved(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Calls a function on ordinary tensors, hidden from modes and transforms."""
-    # A context manager written in Python could be left open by Ctrl-C.
-    with _no_dispatch_modes(), _no_function_modes(), _no_transforms():
-        return function(*args, **kwargs)
+    # Ctrl-C can skip a block's exit. These guards then undo themselves when freed, but `DisableTorchFunction` does not.
+    before = _function_state()
+    try:
+        _set_function_state(_FunctionState.ALL_DISABLED)
+        with _no_dispatch_modes(), _no_transforms():
+            return function(*args, **kwargs)
+    finally:
+        _set_function_state(before)
 
 
 _graph_task = find("torch._C:_current_graph_task_id")
@@ -181,6 +188,7 @@ pytree = find("torch.utils._pytree")
 TorchDispatchMode = find("torch.utils._python_dispatch:TorchDispatchMode")
 dispatch_modes = find("torch.utils._python_dispatch:_get_current_dispatch_mode_stack")
 push_mode = find("torch._C:_push_on_torch_dispatch_stack")
+mode_at = find("torch._C:_get_dispatch_stack_at")
 pop_mode = find("torch._C:_pop_torch_dispatch_stack")
 exclude_keys = find("torch._C:_ExcludeDispatchKeyGuard")
 force_keys = find("torch._C:_ForceDispatchKeyGuard")
@@ -205,8 +213,8 @@ refuse_pointers = find("torch._C:_set_throw_on_mutable_data_ptr")
 # Sets this thread's count of the frames compiled within a call with ``fullgraph=True``, and returns the old one.
 set_compiled_frame_count = getattr(has(_frames) and _frames, "set_fullgraph_compiled_frame_count", lambda count: 0)
 NEEDED_TO_END_A_PASS = (
-    *(TorchDispatchMode, no_torch_function, pop_mode, tell_guards_of_mode),
-    *(_no_dispatch_modes, _no_function_modes, _no_transforms),
+    *(TorchDispatchMode, no_torch_function, push_mode, pop_mode, tell_guards_of_mode),
+    *(_no_dispatch_modes, _function_state, _set_function_state, _FunctionState, _no_transforms),
 )
 # Members for a mode's class. Without them PyTorch imports Dynamo, which takes seconds, to keep it out of the mode.
 MODE_NEEDS_NO_DYNAMO = {"_should_skip_dynamo": classmethod(lambda _: False)}

@@ -37,20 +37,22 @@ def mode_for(handler: Callable[[Any, tuple, dict], Any]) -> Any:
     return mode
 
 
+# Python looks for Ctrl-C only as a call ends or a Python function starts. So in these two, it cannot come before the
+# builtin that opens `try`, or the one in `finally`. A mode's own `with` block would set flags that all threads share.
+
+
 def with_mode(mode: Any, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """A mode's own ``with`` block would set flags that all threads share."""
-    depth = private.count_dispatch_modes()
     try:
         private.push_mode(mode)
         return function(*args, **kwargs)
     finally:
-        if private.count_dispatch_modes() > depth:  # Ctrl-C may have come between any push and its pop
-            private.pop_mode(None)
+        private.pop_mode(None)
 
 
 def without_mode(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    mode = private.pop_mode(None)
+    mode = private.mode_at(private.count_dispatch_modes() - 1)
     try:
+        private.pop_mode(None)
         return function(*args, **kwargs)
     finally:
         private.push_mode(mode)

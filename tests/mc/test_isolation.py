@@ -1,9 +1,11 @@
 """A prediction changes neither its inputs nor the process, whatever else is going on."""
 
+import itertools
 import random
-import signal
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
@@ -13,6 +15,7 @@ from torch import nn
 
 import dropout_ext as dx
 
+from ..conftest import state_of_thread
 from .models import Net, gpt2, mlp
 from .test_predictor import peak_bytes
 
@@ -89,21 +92,42 @@ def test_another_threads_random_numbers_do_not_repeat():
     assert len(set(drawn)) == len(drawn) > 1
 
 
-@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
-def test_ctrl_c_at_any_moment():
-    model, x = mlp()
-    predictor, delays = dx.MCPredictor(model, 9, seed=0), random.Random(0)
-    expected, previous = predictor.sample(x), signal.signal(signal.SIGALRM, signal.default_int_handler)
+def is_interrupted(call, moment):
+    """Raises Ctrl-C's error at one of the points where Python looks for signals: a call's start or a builtin's end."""
+    moments = itertools.count()
+
+    def interrupt(frame, event, argument):
+        if event in ("call", "c_return") and frame.f_code.co_filename != __file__ and next(moments) == moment:
+            raise KeyboardInterrupt
+
     try:
-        for _ in range(300):
-            try:
-                signal.setitimer(signal.ITIMER_REAL, delays.uniform(1e-4, 4e-3), 0.5)
-                while True:
-                    predictor(x)
-            except KeyboardInterrupt:
-                signal.setitimer(signal.ITIMER_REAL, 0)
-            assert all(module.training for module in model.modules())
-            assert model(x).requires_grad
+        sys.setprofile(interrupt)
+        call()
+    except KeyboardInterrupt:
+        pass
     finally:
-        signal.signal(signal.SIGALRM, previous)
-    assert torch.equal(predictor.sample(x), expected)
+        sys.setprofile(None)
+    return next(moments) > moment
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+@pytest.mark.parametrize("way", ["watched", "preparing", "prepared", "batch_dim"])
+def test_ctrl_c_at_every_moment(way):
+    model, x = nn.Sequential(nn.Dropout(), nn.Linear(4, 2)), torch.randn(3, 4)
+
+    def ready():
+        predictor = dx.MCPredictor(model, 3, seed=0, batch_dim=0 if way == "batch_dim" else None)
+        predictor = predictor.prepare() if way.startswith("prepar") else predictor
+        for _ in range(3 if way == "prepared" else 0):
+            predictor.sample(x)
+        return predictor
+
+    expected, before, moment = ready().sample(x), state_of_thread(), 0
+    while is_interrupted(partial((predictor := ready()).sample, x), moment):
+        assert state_of_thread() == before, moment
+        assert all(module.training for module in model.modules())
+        assert torch.equal(predictor.sample(x), expected), moment
+        moment += 1
+    assert moment > 50
+    assert model(x).requires_grad
