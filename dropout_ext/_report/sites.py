@@ -9,6 +9,7 @@ from torch import nn
 from .._convert import can_convert
 from .._core.torch_private import inside_backward
 from .._watch import Choice, ModelCall, Visit, copy_of_tensor, dropout_switches, map_inputs, training_visits
+from .._watch.recurrent import RECURRENT
 from ..modules._held_rates import parts_of
 
 YES, OURS = "yes", "ours already"
@@ -66,7 +67,7 @@ def _reach(visit: Visit, owner: nn.Module) -> tuple[str, str]:
         return by_convert, "no: it calls a kernel directly"
     if visit.device != "cpu" and visit.kind == "attention":
         return by_convert, "no: fused into GPU attention"
-    if visit.device != "cpu" and visit.kind in ("lstm", "gru", "rnn_tanh", "rnn_relu"):
+    if visit.device != "cpu" and visit.kind in RECURRENT:
         return by_convert, "no: inside cuDNN"
     return by_convert, YES
 

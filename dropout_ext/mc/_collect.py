@@ -16,10 +16,13 @@ def _shown(leaf: Any) -> Any:
     return leaf if is_array or isinstance(leaf, (int, float, str, list)) else None
 
 
-def as_output(chunk: Chunk) -> Any:
+def _leaves_of(chunk: Chunk) -> list[Any]:
     tensors = iter(chunk.outputs)
-    leaves = [next(tensors) if isinstance(x, Tensor) else _shown(x) for x in chunk.source.leaves]
-    return pytree.tree_unflatten(leaves, chunk.source.structure)
+    return [next(tensors) if isinstance(x, Tensor) else _shown(x) for x in chunk.source.leaves]
+
+
+def as_output(chunk: Chunk) -> Any:
+    return pytree.tree_unflatten(_leaves_of(chunk), chunk.source.structure)
 
 
 class _Column:
@@ -54,8 +57,7 @@ def collected(chunks: Iterable[Chunk], total: int) -> Any:
     """The output with a leading dimension of samples. What cannot be stacked becomes a list with an entry for each."""
     structure, columns, whole, done = None, list[_Column](), None, 0
     for chunk in chunks:
-        tensors = iter(chunk.outputs)
-        leaves = [next(tensors) if isinstance(x, Tensor) else _shown(x) for x in chunk.source.leaves]
+        leaves = _leaves_of(chunk)
         if structure is None:
             structure, columns = chunk.source.structure, [_Column(total, leaf) for leaf in leaves]
         if whole is None and chunk.source.structure != structure:

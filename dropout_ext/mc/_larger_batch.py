@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from .._watch import ModelCall, Pass, Runner, map_inputs, tensors_among
+from ._replay.replay import MOST_SAMPLES
 
 # A batch has about this many input values, where an integer counts as the embedding that it probably selects.
-_VALUES, _VALUES_AN_INTEGER, _MOST_SAMPLES = 2**22, 512, 1024
+_VALUES, _VALUES_AN_INTEGER = 2**22, 512
 
 
 def examples_in(call: ModelCall, dim: int) -> int | None:
@@ -21,7 +22,7 @@ def examples_in(call: ModelCall, dim: int) -> int | None:
 def samples_a_batch(call: ModelCall) -> int:
     tensors = tensors_among((call.args, call.kwargs))
     values = max((x.numel() * (1 if x.is_floating_point() else _VALUES_AN_INTEGER) for x in tensors), default=1)
-    return max(1, min(_MOST_SAMPLES, _VALUES // max(values, 1)))
+    return max(1, min(MOST_SAMPLES, _VALUES // max(values, 1)))
 
 
 def _by_sample(leaves: Sequence[Any], dim: int, examples: int, count: int) -> list[Tensor]:

@@ -19,7 +19,7 @@ _CACHE_BYTES = 8 << 20
 _MOST_CPU_BYTES = 48 << 20
 # On a GPU, this much keeps every multiprocessor busy, and more would only take memory.
 _GPU_BYTES = 1 << 30
-_MOST_SAMPLES = 1024
+MOST_SAMPLES = 1024
 
 
 def _releases(steps: list[Instruction], kept: Container[Slot]) -> list[list[Slot]]:
@@ -83,7 +83,7 @@ class Replay:
         else:
             # Weights that do not fit in the cache are read once a chunk, so larger chunks spread that cost.
             budget = max(_CACHE_BYTES, min(4 * self._largest_constant, _MOST_CPU_BYTES))
-        return max(1, min(_MOST_SAMPLES, budget // self._bytes_a_sample()))
+        return max(1, min(MOST_SAMPLES, budget // self._bytes_a_sample()))
 
     def run_step(self, step: Instruction, first: int, count: int) -> Sequence[Any]:
         values = run_step(step, count, first, self.looped)
