@@ -2,14 +2,13 @@ import torch
 from torch import Generator, Tensor
 
 from .._core.checks import check_beside, check_p, is_autocast_on, sum_dtype
-from .._core.entry import defer
 from .._core.keys import checked_source
 from .._core.layout import Dims, choose_walk, in_order, order_of
 from .._core.plain import is_plain
 from .._core.tracing import opaque_to_dynamo
 from .._ops.fused import FUSED, activate, check_activation, dtype_of_sum
 from .._shards.dtensors import is_dtensor, key_for, on_shards, whole_key
-from ._noise_call import can_fuse, in_order_once_done
+from ._noise_call import can_fuse, deferred_in_order
 from ._overridable import overridable
 from ._standard import dropout
 
@@ -87,6 +86,4 @@ def fused_dropout(
     if not is_plain(x, bias, residual, key):
         return _when_not_plain(x, bias, residual, key_for(x, source), keyed, p, activation)
     walk, restore = choose_walk(x.shape, order_of(x), (), False, keyed, bias is not None)
-    return in_order_once_done(
-        defer(FUSED.direct, x, bias, residual, source, float(p), walk.order, activation, ()), restore
-    )
+    return deferred_in_order(FUSED, restore, x, bias, residual, source, float(p), walk.order, activation, ())

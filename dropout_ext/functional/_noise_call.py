@@ -1,6 +1,7 @@
 """How a public function's call reaches the noise operator: in place or not, compiled or not, or not at all."""
 
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import torch
@@ -9,11 +10,12 @@ from torch import Generator, Tensor
 
 from .._compile.attention_rewrite import is_attention_weights, left_for_inductor
 from .._core.checks import DTYPES, check_supported, sum_dtype, why_unsupported
-from .._core.entry import completed, defer
+from .._core.entry import Entry, Plan, defer
 from .._core.keys import checked_source, draw_key_tensor, key_tensor
-from .._core.layout import Dims, choose_walk, in_order, order_of
+from .._core.layout import Dims, choose_walk, empty_in_order, in_order, order_of
 from .._core.noise_kinds import gradient_kind
 from .._core.plain import is_plain
+from .._core.primitive import Primitive
 from .._core.torch_private import inside_torch_func
 from .._core.tracing import is_compiled, is_exported, opaque_to_dynamo
 from .._ops.noise import NOISE, NOISE_IN_PLACE
@@ -91,9 +93,21 @@ def _when_not_plain(
     return x.copy_(out) if inplace else out
 
 
-def in_order_once_done(call: Any, order: Dims | None) -> Tensor:
-    """The deferred call itself, unless its result has to be put in this order."""
-    return call if order is None else in_order(completed(call), order)
+@cache
+def _reordering(primitive: Primitive) -> Entry:
+    """It takes the operator's arguments, and then an order for the result's memory."""
+
+    def run(*arguments: Any) -> Tensor:
+        out = primitive.direct.enter(*arguments[:-1])
+        return empty_in_order(out, arguments[-1]).copy_(out)
+
+    plan = Plan(run, None, primitive.tensors, 0, False)
+    return Entry(lambda *_: plan, (*primitive.argument_names, "result_order"), primitive.tensors)
+
+
+def deferred_in_order(primitive: Primitive, order: Dims | None, *arguments: Any) -> Tensor:
+    """A plain call of the operator, whose result is then put in this order, if one is given."""
+    return defer(primitive.direct, *arguments) if order is None else defer(_reordering(primitive), *arguments, order)
 
 
 def add_noise(
@@ -119,4 +133,4 @@ def add_noise(
     walk, restore = choose_walk(x.shape, order_of(x), shared, sampled, key is not None, False)
     if inplace:
         return defer(NOISE_IN_PLACE, x, source, kind, float(p), *walk)
-    return in_order_once_done(defer(NOISE.direct, x, source, kind, float(p), *walk), restore)
+    return deferred_in_order(NOISE, restore, x, source, kind, float(p), *walk)

@@ -12,6 +12,7 @@ import dropout_ext as dx
 import dropout_ext.functional as DF
 from dropout_ext._core.entry import forget_plans
 from dropout_ext._ops.noise import NOISE
+from dropout_ext.functional import _fused, _noise_call
 
 from ..composition.operations import SHAPE, each, value_and_gradient
 
@@ -35,6 +36,18 @@ def test_one_plan_serves_every_spelling_and_rate(plans):
     assert len(plans) == 1
     assert not DF.dropout(x, 1.0).any()
     assert DF.dropout(x, 0.0) is x
+
+
+@pytest.mark.parametrize("options", [{"bias": torch.arange(6.0)}, {"key": KEY}], ids=["bias", "key"])
+def test_a_result_that_is_put_back_in_order_has_a_plan_too(monkeypatch, options):
+    x = torch.randn(6, 40).T.requires_grad_()
+    DF.fused_dropout(x, 0.5, **options)
+    for module in (_fused, _noise_call):
+        monkeypatch.setattr(module, "choose_walk", None)
+    out = DF.fused_dropout(x, 0.75, **options)
+    assert out.stride() == x.stride()
+    torch.testing.assert_close(out, (x + options.get("bias", 0)) * 4 * (out != 0))
+    assert torch.equal(torch.autograd.grad(out.sum(), x)[0], 4.0 * (out != 0))
 
 
 @each
