@@ -46,7 +46,7 @@ env/bin/pip install -q --no-cache-dir --ignore-requires-python --no-deps "git+fi
 try_package
 
 echo "== the sdist, without nvcc, on a CPU-only torch"
-micromamba create -q -y -p ./env -c conda-forge python=3.14 pytorch-cpu numpy
-NVCC="" install --no-cache dist/*.tar.gz
+micromamba create -q -y -p ./env -c conda-forge "pytorch-cpu>=2.11" numpy pip  # on a Python for which it is built
+NVCC="" env/bin/pip install -q --no-cache-dir --ignore-requires-python dist/*.tar.gz
 try_package
 exit "$status"
