@@ -40,7 +40,6 @@ class Case:
     mask: str = "none"  # or "causal", "padding", "explicit causal" or "learned bias"
     key_heads: int | None = None
     keys: int | None = None
-    compiled: bool = False
 
     def labels(self) -> dict[str, str]:
         heads = f"{self.heads}:{self.key_heads}" if self.key_heads else self.heads
@@ -49,7 +48,7 @@ class Case:
             "group": self.group,
             "batch x heads x tokens x width": f"{self.batch} x {heads} x {tokens} x {self.width}",
             "dtype": self.dtype,
-            "mask": self.mask + ", compiled" * self.compiled,
+            "mask": self.mask,
         }
 
     def tensors(self, *samples: int) -> list[Tensor]:
@@ -74,10 +73,6 @@ def all_cases() -> Iterator[Case]:
     dtypes = "float32", "bfloat16"
     other = partial(Case, "other shapes")
     yield from [
-        other(8, 12, 197, 64),
-        other(2, 16, 257, 80),
-        other(1, 12, 128, 64),
-        other(2, 4, 32, 32),
         other(4, 12, 384, 64, mask="padding"),
         other(1, 6, 1000, 64, mask="explicit causal"),
         other(2, 8, 512, 64, mask="learned bias"),
@@ -85,11 +80,6 @@ def all_cases() -> Iterator[Case]:
         other(1, 16, 700, 128, mask="causal", key_heads=2),
         other(1, 8, 4096, 40, keys=77),
         other(16, 12, 1, 64, keys=500),
-        other(1, 1, 3000, 96),
-        other(1, 3, 1500, 64, mask="causal"),
-        other(1, 6, 600, 64, "float16"),
-        other(1, 6, 600, 64, "float64"),
-        other(1, 6, 1024, 64, mask="causal", compiled=True),
     ]
     for dtype, tokens in product(dtypes, (12, 32, 64, 128)):
         yield Case("samples", 1, 12, tokens, 64, dtype)
@@ -109,10 +99,7 @@ CONTENDERS: dict[str, Callable[..., Tensor]] = {
 
 def forward_and_step(case: Case, name: str) -> tuple[Callable[[], Tensor], Callable[[], object]]:
     tensors = [*(x.requires_grad_() for x in case.tensors()), case.attn_mask()]
-    function = CONTENDERS[name]
-    if case.compiled:
-        function = torch.compile(function, fullgraph=True)
-    forward = partial(function, *tensors, is_causal=case.mask == "causal", enable_gqa=bool(case.key_heads))
+    forward = partial(CONTENDERS[name], *tensors, is_causal=case.mask == "causal", enable_gqa=bool(case.key_heads))
     inputs, grad_out = [x for x in tensors if x is not None and x.requires_grad], torch.randn_like(tensors[0])
     return forward, lambda: torch.autograd.grad(forward(), inputs, grad_out)
 

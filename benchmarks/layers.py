@@ -3,15 +3,14 @@
 Run ``python benchmarks/layers.py [--only CASE] [--device cuda] [--out FOLDER] [--quick]``.
 """
 
-import argparse
 from collections.abc import Callable, Iterator
 from functools import partial
-from pathlib import Path
 
 import timm.layers
 import torch
 import torch.nn.functional as F
 import torchvision.ops
+from mc_cases import parser
 from torch import Tensor, nn
 
 import dropout_ext as dx
@@ -107,12 +106,9 @@ def measure(case: Case, device: torch.device, seconds: float) -> Result:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=CASES, default=list(CASES))
-    parser.add_argument("--device", type=torch.device, default="cpu")
-    parser.add_argument("--out", type=Path, help="folder for the results file")
-    parser.add_argument("--quick", action="store_true", help="tiny sizes, for a rehearsal")
-    args = parser.parse_args()
+    options = parser(__doc__)
+    options.add_argument("--only", nargs="+", choices=CASES, default=list(CASES))
+    args = options.parse_args()
 
     device, everything = torch.empty(0, device=args.device).device, []
     for name in args.only:

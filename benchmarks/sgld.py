@@ -1,13 +1,13 @@
 """Time an open-world training step against the same step with a plain autograd SGLD loop.
 
-Run ``python benchmarks/sgld.py [--device cuda]``. The target is twice the plain loop's speed.
+Run ``python benchmarks/sgld.py [--device cuda] [--out FOLDER]``. The target is twice the plain loop's speed.
 """
 
-import argparse
 from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
+from mc_cases import parser
 from torch import Tensor, nn
 
 from dropout_ext.bench import Result, save_results, table, time_interleaved
@@ -51,27 +51,24 @@ def training_step(width: int, criterion: Criterion, device: torch.device, own_he
     return step
 
 
-def measure(width: int, device: torch.device) -> Result:
+def measure(width: int, device: torch.device, seconds: float) -> Result:
     steps = {
         "OpenWorldHead": training_step(width, OpenWorldLoss(width).to(device), device),
         "any head": training_step(width, OpenWorldLoss(width).to(device), device, own_head=True),
         "plain loop": training_step(width, plain_loss(OpenWorldLoss(width).replay.to(device)), device),
     }
-    return Result({"width": str(width)}, time_interleaved(steps, device, seconds=1.5))
+    return Result({"width": str(width)}, time_interleaved(steps, device, seconds))
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--device", type=torch.device, default="cpu")
-    parser.add_argument("--save", help="JSON file for the results")
-    args = parser.parse_args()
-
-    results = [measure(width, args.device) for width in (32, 64, 128, 256, 512)]
+    args = parser(__doc__).parse_args()
+    widths, seconds = ([8], 0.001) if args.quick else ([32, 64, 128, 256, 512], 1.5)
+    results = [measure(width, args.device, seconds) for width in widths]
     print(table(results))
     missed = [result.labels["width"] for result in results if result.speedup("plain loop") < TARGET]
     print(f"\nWidths below the target of {TARGET:g}x: {', '.join(missed) or 'none'}")
-    if args.save:
-        save_results(args.save, results, args.device)
+    if args.out:
+        save_results(args.out / f"sgld-{args.device.type}.json", results, args.device)
 
 
 if __name__ == "__main__":

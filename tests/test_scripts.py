@@ -91,6 +91,13 @@ def test_moments_benchmark(run, tmp_path):
     assert len(load_results(tmp_path / "moments-cpu.json")[1]) == 3
 
 
+@pytest.mark.parametrize(("name", "cases"), [("layers", 4), ("sgld", 1)])
+def test_benchmarks_of_other_layers(run, tmp_path, name, cases):
+    pytest.importorskip("timm")
+    run(f"benchmarks/{name}.py")
+    assert len(load_results(tmp_path / f"{name}-cpu.json")[1]) == cases
+
+
 @needs_standin
 def test_host_time_benchmark(tmp_path):
     output_of(launch.environment(computes=False), "benchmarks/host_time.py", "--quick", "--out", tmp_path)

@@ -110,13 +110,13 @@ def _prediction() -> Operation:
     """Samples of a classifier with two hidden layers. Its shape is rows x width."""
 
     @cache
-    def parts(width: int, dtype: torch.dtype, device: torch.device) -> tuple[nn.Module, Callable[[Tensor], Any]]:
+    def parts(width: int, dtype: torch.dtype, device: torch.device) -> tuple[Any, ...]:
         hidden = [part for _ in range(2) for part in (nn.Linear(width, width), nn.ReLU(), nn.Dropout(P))]
         model = nn.Sequential(*hidden, nn.Linear(width, 10)).to(device, dtype).requires_grad_(False)
-        return model, dx.MCPredictor(model, SAMPLES)
+        return model, (predictor := dx.MCPredictor(model, SAMPLES)), predictor.prepare()
 
-    def predicted(x: Tensor) -> Tensor:
-        return parts(x.shape[1], x.dtype, x.device)[1](x).mean
+    def predicted(x: Tensor, prepared: bool = True) -> Tensor:
+        return parts(x.shape[1], x.dtype, x.device)[1 + prepared](x).mean
 
     def repeated(x: Tensor) -> Tensor:
         logits = parts(x.shape[1], x.dtype, x.device)[0](x.repeat(SAMPLES, 1)).view(SAMPLES, len(x), -1)
@@ -126,7 +126,15 @@ def _prediction() -> Operation:
         return max(SAMPLES * shape[0], shape[1]) * max(shape[1], 10)
 
     return Operation(
-        predicted, None, repeated, (2,), largest=largest, usual_shape=(128, 512), is_elementwise=False, trains=False
+        predicted,
+        None,
+        repeated,
+        (2,),
+        peers={"unprepared": partial(predicted, prepared=False)},
+        largest=largest,
+        usual_shape=(128, 512),
+        is_elementwise=False,
+        trains=False,
     )
 
 

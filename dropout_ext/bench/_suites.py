@@ -79,7 +79,8 @@ def attention() -> list[Case]:
     """The cases behind docs/attention.md."""
     sizes = (8, 12, 128), (1, 12, 512), (1, 6, 1024), (1, 2, 4096)
     shapes = [(*size, width) for size in sizes for width in (32, 64, 128)]
-    return grid(["attention", "causal_attention"], shapes, _COMMON, passes=["backward"])
+    odd = [(8, 12, 197, 64), (2, 16, 257, 80), (2, 4, 32, 32), (1, 1, 3000, 96)]
+    return grid(["attention", "causal_attention"], shapes + odd, _COMMON, passes=["backward"])
 
 
 def dropconnect() -> list[Case]:
