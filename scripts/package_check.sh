@@ -21,7 +21,7 @@ try_package() {
   env/bin/python -m dropout_ext check
   env/bin/python -m dropout_ext bench --op dropout --shape 512x512
   install "${test_tools[@]}"
-  (cd suite && OMP_WAIT_POLICY=passive ../env/bin/python -m pytest -q --tb=short --show-capture=no -n 2 \
+  (cd suite && OMP_WAIT_POLICY=passive "$work/env/bin/python" -m pytest -q --tb=short --show-capture=no -n 2 \
     --dist loadfile --no-loadscope-reorder --ignore tests/native/test_sanitizers.py) || status=1
   rm -rf env
 }

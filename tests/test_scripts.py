@@ -100,6 +100,7 @@ def test_benchmarks_of_other_layers(run, tmp_path, name, cases):
 
 @needs_standin
 def test_host_time_benchmark(tmp_path):
+    pytest.importorskip("transformers")
     output_of(launch.environment(computes=False), "benchmarks/host_time.py", "--quick", "--out", tmp_path)
     results = load_results(tmp_path / "host-time-stand-in.json")[1]
     on_gpu = [result for result in results if result.labels["device"] == "cuda"]

@@ -1,5 +1,6 @@
 """``python -m dropout_ext check``: every backend that runs here against the reference, and then our features."""
 
+import warnings
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 
@@ -76,7 +77,8 @@ def _mismatches(backend: str, device: torch.device) -> Iterator[str]:
 def _feature_faults(device: torch.device) -> Iterator[str]:
     for name, feature in FEATURES.items():
         try:
-            with torch.random.fork_rng(range(torch.cuda.device_count())):
+            with torch.random.fork_rng(range(torch.cuda.device_count())), warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "`torch.jit.script`")  # which PyTorch's forward AD calls
                 torch.manual_seed(0)
                 feature(device)
         except Exception as error:

@@ -46,6 +46,7 @@ def test_check_passes():
     result = run("check")
     assert result.returncode == 0, result.stdout
     assert "cpu on cpu: ok" in result.stdout
+    assert "torch.jit.script" not in result.stderr
 
 
 def test_check_notices_a_wrong_mask(monkeypatch, capsys):
