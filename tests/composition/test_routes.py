@@ -10,6 +10,7 @@ from itertools import product
 
 import pytest
 import torch
+import torch._functorch.config
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
@@ -174,7 +175,10 @@ def test_a_memory_budget_never_draws_a_key_twice(compiler, budget):
         torch.testing.assert_close(compiled, outcome(everything))
 
 
-@pytest.mark.skipif(not hasattr(torch.autograd.graph, "region_activation_memory_budget"), reason="torch is too old")
+@pytest.mark.skipif(
+    not hasattr(torch._functorch.config, "activation_memory_budget_require_full_coverage"),
+    reason="this torch has no budgets for a part of a graph",
+)
 @pytest.mark.parametrize("budget", [0.0, 0.3])
 @pytest.mark.parametrize("functions", [DF, torch.nn.functional], ids=["ours", "patched"])
 @pytest.mark.slow

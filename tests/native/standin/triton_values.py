@@ -92,7 +92,7 @@ def _on_launch(function, stream, x, y, z, pointers):
 def _mend_interpreter():
     """It truncates casts to bfloat16, multiplies bfloat16's bits as integers, and rounds twice in an FMA."""
     builder = interpreter.InterpreterBuilder
-    cast, dot = builder.cast_impl, builder.create_dot
+    cast, dot, patch_tensor = builder.cast_impl, builder.create_dot, interpreter._patch_lang_tensor
 
     def rounding_cast(self, source, to):
         if source.dtype.scalar == tl.float32 and to.scalar == tl.bfloat16:
@@ -107,7 +107,13 @@ def _mend_interpreter():
     def fma(self, a, b, c):
         return interpreter.TensorHandle((a.data.astype(np.longdouble) * b.data + c.data).astype(c.data.dtype), c.dtype)
 
+    def with_index(tensor, scope):
+        """Triton 3.6 calls `int` on an array of one element, which NumPy now refuses."""
+        patch_tensor(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
     builder.cast_impl, builder.create_dot, builder.create_fma = rounding_cast, wide_dot, fma
+    interpreter._patch_lang_tensor = with_index
 
 
 def install():
