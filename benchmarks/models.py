@@ -73,11 +73,9 @@ small_bart = partial(
 # name -> (builder, batch, length, whether it runs under bfloat16 autocast). "Small" is two layers, 256 wide.
 WORKLOADS: dict[str, tuple[Callable[..., Workload], int, int, bool]] = {
     "bert-base": (bert, 1, 512, False),
-    "small-bert-256": (small_bert, 8, 256, False),
     "small-bert": (small_bert, 4, 512, False),
     "small-gpt2": (small_gpt2, 2, 1024, False),
     "small-gpt2-bfloat16": (small_gpt2, 2, 1024, True),
-    "small-bart-256": (small_bart, 4, 256, False),
     "small-bart": (small_bart, 2, 512, False),
     "vit-tiny": (vit, 8, 196, False),
     "small-encoder": (encoder, 16, 128, False),
@@ -86,8 +84,8 @@ WORKLOADS: dict[str, tuple[Callable[..., Workload], int, int, bool]] = {
     "large-encoder": (partial(encoder, width=1024, layers=4), 16, 512, True),
 }
 DEFAULTS = {
-    ("cpu", False): [name for name in WORKLOADS if name != "large-encoder" and not name.endswith("256")],
-    ("cpu", True): ["small-bert-256", "small-bert", "small-bart-256", "small-bart"],
+    ("cpu", False): [name for name in WORKLOADS if name != "large-encoder"],
+    ("cpu", True): ["small-bert", "small-bart"],
     ("cuda", False): ["large-encoder", "bert-base"],
     ("cuda", True): ["large-encoder"],
 }
