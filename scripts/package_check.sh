@@ -28,7 +28,7 @@ try_package() {
 
 git clone -q "$repository" source
 mkdir suite
-cp -r source/{tests,csrc,docs,examples,benchmarks,README.md,CHANGELOG.md,pyproject.toml} suite
+cp -r source/{tests,csrc,docs,examples,benchmarks,scripts,README.md,CHANGELOG.md,pyproject.toml} suite
 
 echo "== the wheel, built from the sdist, on Python 3.15 and the newest of everything"
 uv venv -q --python 3.15 env
